@@ -1,0 +1,1 @@
+"""`LLM` and its async twin."""

@@ -1,0 +1,1 @@
+"""Tasks, controllers and the loop that drives them."""

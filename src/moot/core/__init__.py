@@ -1,0 +1,1 @@
+"""Settings, requests, outputs and errors: the records that every room shares."""

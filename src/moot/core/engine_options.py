@@ -1,0 +1,56 @@
+"""Everything that decides how a model is loaded and run."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+
+from moot.core.build_config import BuildConfig
+from moot.core.errors import InputError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_VLLM_NAMES = {
+    "max_model_len": "max_seq_len",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_num_tokens",
+}
+_DTYPE_NAMES = {"bf16": "bfloat16", "f16": "float16", "half": "float16", "f32": "float32", "float": "float32"}
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    build_config: BuildConfig = Field(default_factory=BuildConfig)
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["int8"] | None = None
+    kv_cache_tokens: PositiveInt | None = None
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    logits_processors: Sequence[Any] = ()
+    revision: str | None = None
+    threads: PositiveInt | None = None
+    """CPU threads. The default is what the process's affinity and cgroup allow."""
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """Options from `LLM`'s keywords, where `BuildConfig` fields and vLLM's names for them may stand."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for alias, name in _VLLM_NAMES.items():
+            if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
+                raise InputError(f"{alias} and {name} are one setting, and they disagree")
+        fields = {name: given.pop(name) for name in BuildConfig.model_fields if name in given}
+        base = BuildConfig.model_validate(given.pop("build_config", {}))
+        stated = {name: getattr(base, name) for name in base.model_fields_set}
+        return cls(build_config=BuildConfig(**stated | fields), **given)
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _device_name(cls, device: Any) -> str:
+        return str(device)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_name(cls, dtype: Any) -> str:
+        name = str(dtype).removeprefix("torch.")
+        return _DTYPE_NAMES.get(name, name)

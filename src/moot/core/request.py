@@ -1,0 +1,31 @@
+"""What is handed to the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moot.core.sampling_params import BeamSearchParams, SamplingParams
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Request:
+    request_id: str
+    prompt_token_ids: Sequence[int]
+    params: SamplingParams
+    prompt: str | None = None
+    """The prompt's text, only to be echoed in the output."""
+    resume_token_ids: Sequence[int] = ()
+    """Tokens that this sample has generated already. It goes on exactly as if it had never paused.
+
+    They count toward `max_tokens` and appear in the output's `text` and `token_ids`.
+    Log-probabilities and confidences cover the new tokens only.
+    """
+    group: str | None = None
+    """Waiting groups take turns, so that one large job cannot starve the rest. The default is the id."""
+    beam: BeamSearchParams | None = None
+    """Search instead of sampling: the outputs are the beams, best first."""
+    prompt_embeddings: "torch.Tensor | None" = None
+    """Virtual tokens, [count, hidden], that stand before the prompt."""

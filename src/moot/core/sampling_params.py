@@ -1,0 +1,174 @@
+"""vLLM's `SamplingParams` and `BeamSearchParams`."""
+
+import copy
+import warnings
+from enum import Enum, IntEnum
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from moot.core.structured_params import StructuredOutputsParams
+
+MAX_SAMPLES = 16384
+MAX_LISTED_IDS = 1024
+MAX_STOP_IDS = 128
+MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 128
+MIN_TEMPERATURE = 0.01
+
+TokenId = Annotated[int, Field(ge=0)]
+Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+class SamplingType(IntEnum):
+    GREEDY = 0
+    RANDOM = 1
+    RANDOM_SEED = 2
+
+
+class _Params(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+
+class RepetitionDetectionParams(_Params):
+    """Ends a sample whose last tokens are one pattern `min_count` times over."""
+
+    max_pattern_size: int = Field(0, ge=0, le=4096)
+    min_pattern_size: int = Field(0, ge=0)
+    min_count: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size is above max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        return self
+
+
+class SamplingParams(_Params):
+    """How to draw a request's tokens. Fields may be changed later; they are checked again on submission."""
+
+    n: int = Field(1, ge=1, le=MAX_SAMPLES)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: list[Phrase] = Field([], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOP_IDS)
+    ignore_eos: bool = False
+    max_tokens: int | None = Field(16, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    logprobs: int | None = Field(None, ge=-1)
+    prompt_logprobs: int | None = Field(None, ge=-1)
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    stream_interval: int | None = Field(None, ge=1)
+    structured_outputs: StructuredOutputsParams | None = None
+    logit_bias: dict[TokenId, float] | None = Field(None, max_length=MAX_LISTED_IDS)
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=MAX_LISTED_IDS)
+    bad_words: list[Phrase] = Field([], max_length=MAX_BAD_WORDS)
+    extra_args: dict[str, Any] | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1, strict=True)
+    repetition_detection: RepetitionDetectionParams | None = None
+    confidence_top_k: int | None = Field(None, ge=1, le=1024)
+    """Report each token's confidence: minus the mean of this many top log-probabilities."""
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
+    def __init__(self, n: int = 1, **fields: Any) -> None:
+        if (older := fields.pop("guided_decoding", None)) is not None:
+            if fields.get("structured_outputs") is not None:
+                raise ValueError("give structured_outputs or guided_decoding, not both")
+            fields["structured_outputs"] = older
+        super().__init__(n=n, **fields)
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self:
+        """As the constructor, but None means the default, and biases are clamped to [-100, 100]."""
+        given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+        params = cls(**given)
+        if params.logit_bias:
+            params.logit_bias = {t: min(100.0, max(-100.0, b)) for t, b in params.logit_bias.items()}
+        return params
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        return type(self)(**{**vars(self), **changes})
+
+    @property
+    def guided_decoding(self) -> StructuredOutputsParams | None:
+        return self.structured_outputs
+
+    @guided_decoding.setter
+    def guided_decoding(self, constraint: StructuredOutputsParams | None) -> None:
+        self.structured_outputs = constraint
+
+    @property
+    def sampling_type(self) -> SamplingType:
+        if self.temperature == 0:
+            return SamplingType.GREEDY
+        return SamplingType.RANDOM if self.seed is None else SamplingType.RANDOM_SEED
+
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @field_validator("stop", "stop_token_ids", "bad_words")
+    @classmethod
+    def _without_repeats(cls, values: list[Any]) -> list[Any]:
+        return list(dict.fromkeys(values))
+
+    @field_validator("seed", "thinking_token_budget")
+    @classmethod
+    def _minus_one_is_none(cls, value: int | None) -> int | None:
+        return None if value == -1 else value
+
+    @model_validator(mode="after")
+    def _reconcile(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            warnings.warn(f"temperature {self.temperature} is raised to {MIN_TEMPERATURE}", stacklevel=4)
+            self.temperature = MIN_TEMPERATURE
+        if self.temperature == 0:
+            if self.n > 1:
+                raise ValueError("n must be 1 at temperature 0, where every sample is the same")
+            self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
+        return self
+
+
+class BeamSearchParams(_Params):
+    """A beam's score is its log-probability over `generated tokens ** length_penalty`."""
+
+    beam_width: int = Field(ge=1)
+    max_tokens: int = Field(ge=1)
+    ignore_eos: bool = False
+    temperature: float = Field(0.0, ge=0, le=0)
+    """Beams are ranked by the model's own log-probabilities, so only 0 is accepted."""
+    length_penalty: float = Field(1.0, ge=-16, le=16)
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+
+    def __init__(self, beam_width: int, max_tokens: int, **fields: Any) -> None:
+        super().__init__(beam_width=beam_width, max_tokens=max_tokens, **fields)

@@ -1,0 +1,1 @@
+"""The scheduler, the runner and the step loop."""

@@ -1,0 +1,1 @@
+"""Question files, run files, replay and reports."""

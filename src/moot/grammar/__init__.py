@@ -1,0 +1,1 @@
+"""From a constraint to a token mask."""

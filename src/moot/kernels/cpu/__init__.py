@@ -1,0 +1,1 @@
+"""Vectorised, threaded kernels, compiled for the host by Numba."""

@@ -1,0 +1,1 @@
+"""vLLM's logits processor API."""

@@ -1,0 +1,1 @@
+"""Slot states, logits processors and the sampler."""

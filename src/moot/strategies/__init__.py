@@ -1,0 +1,1 @@
+"""Votes, stopping rules and budgets, as controllers."""
