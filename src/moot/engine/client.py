@@ -1,0 +1,72 @@
+"""What the rooms above see of a running engine. Importing this does not import torch."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+
+from moot.core.engine_info import EngineInfo, EngineStats
+from moot.core.outputs import RequestOutput
+from moot.core.request import Request
+from moot.text.tokenizer import Tokenizer
+
+Listener = Callable[[RequestOutput], None]
+
+
+class EngineClient(ABC):
+    """An engine that runs by itself. Every method may be called from any thread."""
+
+    info: EngineInfo
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        """Check the requests and queue them together, or raise `InputError` and queue none.
+
+        Grammars compile here, on the caller's thread. `listener` is called on another thread and must
+        be quick. Each request's last output has `finished` set, even after an abort or a failure.
+        """
+
+    @abstractmethod
+    def abort(self, request_id: str) -> None:
+        """End a request and free its pages. An unknown or finished id is ignored."""
+
+    @abstractmethod
+    def stats(self) -> EngineStats: ...
+
+    @property
+    @abstractmethod
+    def alive(self) -> bool:
+        """False once the engine has been closed or has died; `submit` then raises `GenerationError`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    async def stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+        """The request's outputs. Closing or cancelling the iterator aborts the request."""
+        loop = asyncio.get_running_loop()
+        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
+        finished = abandoned = False
+
+        def deliver(output: RequestOutput) -> None:
+            with suppress(RuntimeError):  # The caller's loop has closed.
+                loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        def submit() -> None:
+            self.submit([request], deliver)
+            if abandoned:
+                self.abort(request.request_id)
+
+        try:
+            if request.params.structured_outputs is None and request.params.n == 1:
+                submit()
+            else:  # Compiling a grammar or making many samples would stall the loop.
+                await asyncio.to_thread(submit)
+            while not finished:
+                output = await outputs.get()
+                finished = output.finished
+                yield output
+        finally:
+            if not finished:
+                abandoned = True
+                self.abort(request.request_id)
