@@ -1,0 +1,133 @@
+"""The settings of a vote: the keywords of `LLM.vote`, the shared flags and the server's `vote` object."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+
+from moot.core.structured_params import StructuredOutputsParams
+
+DEFAULT_TOKEN_BUDGET = 30384
+MAX_VOTE_SAMPLES = 4096
+QUESTION_SLOT = "{question}"
+
+StrategyName = Literal["vote", "majority", "rounds", "beta", "confidence", "probe", "best-of-n"]
+Extractor = Callable[[str], str | None]
+Comparison = Callable[[str, str], bool]
+Reward = Callable[[str, str], float]
+"""Called with the question and a sample's text. Higher is better."""
+
+READ_ONLY_BY: dict[str, tuple[StrategyName, ...]] = {
+    "lead": ("vote", "probe"),
+    "spare": ("vote", "probe", "beta"),
+    "threshold": ("beta", "confidence"),
+    "round_size": ("rounds",),
+    "warmup": ("confidence",),
+    "keep": ("confidence",),
+    "window": ("confidence",),
+    "probe_interval": ("probe",),
+    "probe_agreement": ("probe",),
+    "reward": ("best-of-n",),
+    "reward_steps": ("best-of-n",),
+}
+"""The settings that only some strategies read. Changing one for another strategy is refused."""
+
+Count = Annotated[int, Field(ge=1, le=MAX_VOTE_SAMPLES)]
+
+
+class VoteOptions(BaseModel):
+    """Each field's description is its help text. Python callables are left out of `model_dump`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+    )
+
+    strategy: StrategyName = Field("vote", description="How samples are drawn and when the vote stops.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="The same seed gives the same vote.")
+    system: str | None = Field(None, description="A system message.")
+    prompt_template: str | None = Field(None, description="The user message, with {question} in it.")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Settings for the chat template.")
+
+    token_budget: PositiveInt | None = Field(
+        DEFAULT_TOKEN_BUDGET, description="The most tokens that one question may generate."
+    )
+    max_samples: Count = Field(40, description="The most samples for one question.")
+    max_tokens: PositiveInt | None = Field(None, description="The most tokens of reasoning in one sample.")
+    max_seconds: float | None = Field(None, gt=0, description="Return the leader after this long.")
+
+    temperature: float | None = Field(None, ge=0, description="Default: the model's own, else 0.7.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Default: the model's own, else 0.95.")
+    top_k: int | None = Field(None, ge=-1, description="Default: the model's own, else all tokens.")
+
+    choices: list[Annotated[str, Field(min_length=1)]] | None = Field(
+        None, min_length=1, max_length=1024, description="The final answer is one of these."
+    )
+    regex: str | None = Field(None, min_length=1, description="The final answer matches this pattern.")
+    json_schema: dict[str, Any] | None = Field(
+        None, alias="schema", description="The final answer is JSON that fits this schema."
+    )
+    extractor: Extractor | None = Field(None, exclude=True, description="Finds the answer in a text.")
+    comparison: Comparison | None = Field(None, exclude=True, description="Says if two answers are equal.")
+
+    max_thinking_tokens: int | None = Field(None, ge=0, description="End the thinking at this many tokens.")
+    extend_thinking: int = Field(
+        0, ge=0, le=64, description='Say "Wait" this many times when the model would stop thinking.'
+    )
+
+    lead: Count = Field(3, description="Votes ahead that decide it. More buys accuracy with tokens.")
+    spare: int = Field(
+        0, ge=0, le=MAX_VOTE_SAMPLES, description="Extra samples in flight. More buys latency with tokens."
+    )
+    threshold: float = Field(0.95, gt=0.5, lt=1, description="How sure beta and confidence must be to stop.")
+    round_size: Count = Field(3, description="Samples in each round.")
+    warmup: Count = Field(16, description="Whole samples that set the confidence bar.")
+    keep: float = Field(0.9, gt=0, le=1, description="The share of warm-up samples that clear the bar.")
+    window: PositiveInt = Field(2048, description="Tokens over which confidence is averaged.")
+    probe_interval: PositiveInt = Field(64, description="Tokens between probes.")
+    probe_agreement: PositiveInt = Field(3, description="Equal probes in a row that end a sample.")
+    reward: str | Reward = Field("certainty", description='"certainty", or a reward model\'s id or folder.')
+    reward_steps: bool = Field(False, description="The reward model scores each step, not the outcome.")
+
+    @property
+    def constraint(self) -> StructuredOutputsParams | None:
+        """What the final answer must be, if anything."""
+        if self.choices is not None:
+            return StructuredOutputsParams(choice=self.choices)
+        if self.regex is not None:
+            return StructuredOutputsParams(regex=self.regex)
+        return None if self.json_schema is None else StructuredOutputsParams(json=self.json_schema)
+
+    @property
+    def reward_model(self) -> str | None:
+        """The reward model that the vote needs a worker for, if any."""
+        return self.reward if isinstance(self.reward, str) and self.reward != "certainty" else None
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        if "schema" in changes:
+            changes["json_schema"] = changes.pop("schema")
+        return type(self)(**vars(self) | changes)
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_slot(cls, template: str | None) -> str | None:
+        if template is not None and QUESTION_SLOT not in template:
+            raise ValueError(f"it must contain {QUESTION_SLOT}")
+        return template
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _schema_of_a_model(cls, schema: Any) -> Any:
+        is_model = isinstance(schema, type) and issubclass(schema, BaseModel)
+        return schema.model_json_schema() if is_model else schema
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(given is not None for given in (self.choices, self.regex, self.json_schema)) > 1:
+            raise ValueError("give only one of choices, regex and schema")
+        for name, readers in READ_ONLY_BY.items():
+            if self.strategy not in readers and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} is a setting of {' and '.join(readers)}, not of {self.strategy}")
+        if self.reward_steps and self.reward_model is None:
+            raise ValueError("reward_steps needs a reward model")
+        return self

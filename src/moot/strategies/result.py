@@ -1,0 +1,78 @@
+"""What a vote returns, and what it shows while it runs."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, Self
+
+StopReason = Literal[
+    "decided", "max_samples", "token_budget", "max_seconds", "no_agreement", "interrupted", "running"
+]
+
+STOP_REASONS: dict[StopReason, str] = {
+    "decided": "the vote was decided",
+    "max_samples": "every sample allowed was drawn",
+    "token_budget": "the token budget was spent",
+    "max_seconds": "time ran out",
+    "no_agreement": "the samples did not agree",
+    "interrupted": "it was interrupted",
+    "running": "it is still running",
+}
+"""Each reason in words, for a display."""
+
+SampleEnd = Literal["stop", "length", "repetition", "stable", "weak", "cancelled", "running", "paused"]
+"""The model ended it; a limit or the budget cut it; it looped; its probes agreed; its confidence fell;
+the vote ended first. The last two appear only while the vote runs."""
+
+
+@dataclass(slots=True)
+class Sample:
+    text: str
+    answer: str | None
+    tokens: int
+    """Every token generated for it, with its probes and its forced answer."""
+    finish_reason: SampleEnd
+    weight: float = 1.0
+    """What it added to the tally."""
+    forced: bool = False
+    """It was made to state its answer."""
+    score: float | None = None
+    """Its confidence or reward, for the strategies that use one."""
+    vote: str | None = None
+    """The key of `VoteResult.votes` that it counted for: the first spelling of its answer."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: record[field.name] for field in fields(cls) if field.name in record})
+
+
+@dataclass(slots=True)
+class VoteResult:
+    """A vote's outcome. While `stop_reason` is "running", it is a snapshot of the vote so far."""
+
+    answer: str | None
+    text: str
+    """A sample that gave the answer, or the first sample if none gave one."""
+    votes: dict[str, float]
+    """Each answer's weight, the winner first."""
+    samples: list[Sample]
+    """In the order they were launched."""
+    tokens_used: int
+    stop_reason: StopReason
+    certainty: float = 0.0
+    """How sure the vote is, from 0 to 1: the answer's share of the samples, shrunk when they are few."""
+    steps: int = 0
+    """Decode steps from the first token to the answer, had every sample in flight run in one batch."""
+    seed: int | None = None
+    """Repeats the vote."""
+    prompt_tokens: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        known = {field.name: record[field.name] for field in fields(cls) if field.name in record}
+        return cls(**known | {"samples": [Sample.from_json(sample) for sample in record["samples"]]})
