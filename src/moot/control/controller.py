@@ -1,0 +1,35 @@
+"""The base of every strategy."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Self
+
+from moot.control.branches import Steps
+from moot.control.task import GenerationTask, ScaffoldingOutput
+
+if TYPE_CHECKING:
+    from moot.control.task_collection import TaskCollection
+
+
+class Controller(ABC):
+    """Decides what to generate next. It does no work itself: it yields tasks, and workers fill them in."""
+
+    task_collections: dict[str, "TaskCollection"]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        controller = super().__new__(cls)
+        controller.task_collections = {}  # Here, because subclasses often skip the base constructor.
+        return controller
+
+    def clone(self) -> Self:
+        """A copy for one request or branch, of the same class."""
+        return copy.deepcopy(self)
+
+    def generate(self, prompt: str, **kwargs: Any) -> Steps[ScaffoldingOutput]:
+        task = GenerationTask.create_from_prompt(prompt)
+        yield from self.process([task], **kwargs)
+        return task.create_scaffolding_output()
+
+    @abstractmethod
+    def process(self, tasks: Any, **kwargs: Any) -> Steps[Any]:
+        """Yield lists of tasks or a `ParallelProcess`, or use `Branches`. A task's failure is raised at its yield."""

@@ -1,0 +1,257 @@
+"""The loop that runs a controller: it hands tasks to workers and resumes each branch when its wait is over.
+
+Branches are plain generators on one ready queue. Only a worker that really waits costs an asyncio task.
+"""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
+from functools import partial
+from typing import Any, TypeVar
+
+from moot.control.branches import Branch, Branches, BranchStep, ParallelProcess, Steps
+from moot.control.task import GenerationTask, StreamGenerationTask, Task, TaskStatus
+from moot.control.worker import Worker
+from moot.core.errors import GenerationError, InputError
+
+T = TypeVar("T")
+Workers = Worker | Mapping[Any, Worker]
+
+
+async def drive(
+    steps: Steps[T],
+    workers: Workers,
+    *,
+    group: str | None = None,
+    on_output: Callable[[GenerationTask], None] | None = None,
+) -> T:
+    """Run a controller's generator to its end and return its value.
+
+    `workers` is one worker for every task, or a worker for each tag. `on_output` follows the tasks that ask
+    for their output to be shown. However this ends, by cancellation too, no work is left running.
+    """
+    return await _Driver(workers, group or secrets.token_hex(8), on_output).run(steps)
+
+
+class _Fiber:
+    """One generator and what it waits for."""
+
+    __slots__ = (
+        *("branch", "parent", "owner", "place", "offspring", "children", "awaited"),
+        *("listening", "timer", "error", "streams", "queued", "stopping"),
+    )
+
+    def __init__(self, branch: Branch, parent: "_Fiber | None", owner: Branches | None) -> None:
+        self.branch, self.parent, self.owner = branch, parent, owner
+        self.place: tuple[int, ...] = () if parent is None else parent.next_place()
+        self.offspring = 0
+        self.children: dict[Branch | asyncio.Task[None], _Fiber | None] = {}
+        self.awaited: set[Branch | asyncio.Task[None]] = set()  # All must end before it resumes.
+        self.listening: Branches | None = None  # One must end before it resumes.
+        self.timer: asyncio.TimerHandle | None = None
+        self.error: BaseException | None = None  # To be raised at its yield.
+        self.streams: dict[int, StreamGenerationTask] = {}
+        self.queued = self.stopping = False
+
+    def next_place(self) -> tuple[int, ...]:
+        self.offspring += 1
+        return (*self.place, self.offspring - 1)
+
+
+class _Driver:
+    def __init__(
+        self, workers: Workers, group: str, on_output: Callable[[GenerationTask], None] | None
+    ) -> None:
+        self._workers, self._group, self._on_output = workers, group, on_output
+        self._ready: deque[_Fiber] = deque()
+        self._wakeup: asyncio.Future[None] | None = None
+
+    async def run(self, steps: Steps[T]) -> T:
+        root = _Fiber(Branch(steps), None, None)
+        self._wake(root)
+        cancellation = None
+        while True:
+            while self._ready:
+                self._advance(self._ready.popleft())
+            if root.branch.ended:
+                break
+            self._wakeup = asyncio.get_running_loop().create_future()
+            try:
+                await self._wakeup
+            except asyncio.CancelledError as error:
+                if cancellation is not None:  # Asked twice: stop waiting for the workers to wind down.
+                    raise
+                cancellation = error
+                self._cancel(root.branch, root)
+            self._wakeup = None
+        if (failure := cancellation or root.branch.error) is not None:
+            raise failure
+        return root.branch.value
+
+    def _wake(self, fiber: _Fiber) -> None:
+        if fiber.queued or fiber.awaited or (fiber.listening is not None and not fiber.listening.unreported):
+            return
+        fiber.queued = True
+        self._ready.append(fiber)
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+    def _advance(self, fiber: _Fiber) -> None:
+        fiber.queued, fiber.listening = False, None
+        if fiber.timer is not None:
+            fiber.timer.cancel()
+            fiber.timer = None
+        if not fiber.stopping:
+            branch, error, fiber.error = fiber.branch, fiber.error, None
+            try:
+                step = next(branch.steps) if error is None else branch.steps.throw(error)
+            except StopIteration as stop:
+                branch.value = stop.value
+            except Exception as failure:
+                branch.error = failure
+            else:
+                try:
+                    self._begin(step, fiber)
+                except Exception as failure:
+                    self._fail(fiber, failure)
+                self._wake(fiber)
+                return
+            self._stop(fiber)
+        if not fiber.children:
+            self._end(fiber)
+
+    def _begin(self, step: Sequence[Task] | ParallelProcess | BranchStep, fiber: _Fiber) -> None:
+        if isinstance(step, list | tuple):
+            for task in step:
+                self._dispatch(task, fiber)
+        elif isinstance(step, BranchStep):
+            for branch in step.start:
+                self._spawn(branch, fiber, step.owner)
+            for branch in step.cancel:
+                fiber.awaited.add(branch)
+                self._cancel(branch, fiber.children[branch])
+            if step.wait:
+                fiber.listening = step.owner
+                if step.timeout is not None:
+                    fiber.timer = asyncio.get_running_loop().call_later(step.timeout, self._time_out, fiber)
+        elif isinstance(step, ParallelProcess):
+            for steps in step.sub_gens:
+                fiber.awaited.add(branch := Branch(steps))
+                self._spawn(branch, fiber, None)
+        else:
+            raise InputError(
+                f"a controller yielded a {type(step).__name__}; yield a list of tasks or a ParallelProcess, "
+                "and use `yield from` for a generator"
+            )
+
+    def _spawn(self, branch: Branch, parent: _Fiber, owner: Branches | None) -> None:
+        parent.children[branch] = child = _Fiber(branch, parent, owner)
+        self._wake(child)
+
+    def _dispatch(self, task: Task, fiber: _Fiber) -> None:
+        worker = (
+            self._workers if isinstance(self._workers, Worker) else _choose(self._workers, task.worker_tag)
+        )
+        task.place = fiber.next_place()
+        if task.group is None:
+            task.group = self._group
+        if isinstance(task, StreamGenerationTask):
+            fiber.streams[id(task)] = task
+        if (
+            self._on_output
+            and isinstance(task, GenerationTask)
+            and (task.streaming or task.streaming_output_flag)
+        ):
+            task.listener = task.listener or self._on_output
+        if not worker.run_now(task):
+            job = asyncio.create_task(_work(worker, task))
+            job.add_done_callback(partial(self._job_done, fiber))
+            fiber.children[job] = None
+            fiber.awaited.add(job)
+
+    def _job_done(self, fiber: _Fiber, job: asyncio.Task[None]) -> None:
+        del fiber.children[job]
+        fiber.awaited.discard(job)
+        self._fail(fiber, GenerationError("a task was cancelled") if job.cancelled() else job.exception())
+        self._wake(fiber)
+
+    def _time_out(self, fiber: _Fiber) -> None:
+        fiber.listening = None
+        self._wake(fiber)
+
+    def _fail(self, fiber: _Fiber, error: BaseException | None) -> None:
+        """Keep the first error of a yield for its controller, and cancel the rest of that yield."""
+        if error is not None and fiber.error is None and not fiber.stopping:
+            fiber.error = error
+            for child in fiber.awaited:
+                self._cancel(child, fiber.children[child])
+
+    def _cancel(self, child: Branch | asyncio.Task[None], fiber: _Fiber | None) -> None:
+        if isinstance(child, asyncio.Task):
+            if not child.cancelling():
+                child.cancel()
+        elif fiber is not None:
+            child.cancelled = True
+            if not fiber.stopping:
+                self._stop(fiber)
+                self._wake(fiber)
+
+    def _stop(self, fiber: _Fiber) -> None:
+        fiber.stopping, fiber.listening = True, None
+        for child, child_fiber in fiber.children.items():
+            fiber.awaited.add(child)
+            self._cancel(child, child_fiber)
+
+    def _end(self, fiber: _Fiber) -> None:
+        branch, parent = fiber.branch, fiber.parent
+        branch.ended = fiber.queued = True
+        if branch.cancelled:
+            try:
+                branch.steps.close()
+            except Exception as failure:
+                branch.error = failure
+        for key, task in fiber.streams.items():
+            if task.end_flag or task.request_handle is None:
+                continue
+            if parent is None or branch.cancelled or branch.error is not None:
+                task.request_handle.abort()
+                task.end_flag, task.finish_reason = True, "abort"
+            else:  # The parent may go on with it.
+                parent.streams[key] = task
+        if parent is None:
+            return
+        del parent.children[branch]
+        parent.awaited.discard(branch)
+        if fiber.owner is not None:
+            del fiber.owner.running[branch]
+        if fiber.owner is None or branch.cancelled:
+            self._fail(parent, branch.error)
+        else:
+            fiber.owner.unreported.append(branch)
+        self._wake(parent)
+
+
+def _choose(workers: Mapping[Any, Worker], tag: Hashable) -> Worker:
+    """A tag matches itself or its value, and a task without one goes to the only worker."""
+    if tag in workers:
+        return workers[tag]
+    for key, worker in workers.items():
+        if _value(key) == _value(tag) or (tag is None and len(workers) == 1):
+            return worker
+    raise InputError(
+        f"no worker has the tag {_value(tag)!r}; the tags are {[_value(key) for key in workers]}"
+    )
+
+
+def _value(tag: Any) -> Any:
+    return tag.value if isinstance(tag, Enum) else tag
+
+
+async def _work(worker: Worker, task: Task) -> None:
+    status = await worker.run_task(task)
+    if status is TaskStatus.WORKER_NOT_SUPPORTED:
+        raise InputError(f"{type(worker).__name__} cannot run a {type(task).__name__}")
+    if status is TaskStatus.WORKER_EXECEPTION:
+        raise GenerationError(f"{type(worker).__name__} failed to run a {type(task).__name__}")
