@@ -16,7 +16,7 @@ Steps: TypeAlias = Generator["Sequence[Task] | ParallelProcess | BranchStep", No
 
 
 class ParallelProcess:
-    """Runs `controller.process(tasks, **kwargs)` for each triple, and resumes the parent when all have ended."""
+    """Runs `controller.process(tasks, **kwargs)` for each triple. The parent resumes when all end."""
 
     def __init__(
         self,
@@ -88,9 +88,9 @@ class Branches:
         return branch
 
     def wait_any(self, timeout: float | None = None) -> Steps[list[Branch]]:
-        """The branches that have ended since the last call, once there is one. A branch's error is raised here.
+        """The branches that have ended since the last call, once there is one.
 
-        The list is empty if `timeout` seconds pass first, or if no branch is running.
+        The list is empty if `timeout` seconds pass first, or if none is running. A branch's error is raised.
         """
         if self._unstarted or (self.running and not self.unreported):
             start, self._unstarted = self._unstarted, []

@@ -49,7 +49,7 @@ class Task:
     group: str | None = None
     """Shared by the tasks of one top-level request, for fairness and replica affinity. The driver sets it."""
     place: tuple[int, ...] = ()
-    """Where in its request's tree of branches the task was yielded, whatever the timing. The driver sets it."""
+    """Where in its request's tree of branches the task was yielded. The driver sets it."""
 
 
 @dataclass
@@ -242,7 +242,7 @@ class RequestHandle(Protocol):
 
 @dataclass
 class StreamGenerationTask(GenerationTask):
-    """A completion that is yielded again and again. Its outputs are cumulative, and it runs between yields."""
+    """A completion that is yielded again and again. It runs between yields, and its outputs accumulate."""
 
     streaming_step: int = 1
     """A yield returns after at least this many more tokens; with 0, it returns what is ready."""

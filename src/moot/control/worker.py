@@ -34,6 +34,8 @@ class Worker:
     """What the model's generation config sets, if the worker knows it."""
     max_seq_len: int | None = None
     """The most tokens that a prompt and its sample can have together, if the worker knows it."""
+    thinking_end: str | None = None
+    """The marker that closes the model's thinking, if the worker knows of one."""
 
     def require(self, capability: Capability, needed_by: str) -> None:
         if capability not in self.capabilities:
