@@ -126,6 +126,7 @@ class GenerationTask(Task):
     """None from a worker that does not see token ids."""
     prompt_tokens: list[int] | None = _output()
     """The prompt as the model saw it, `append_str` included."""
+    prompt_token_count: int | None = _output()
     finish_reason: FinishReason | None = _output()
     stop_reason: int | str | None = _output()
     logprobs: list[PositionLogprobs] | None = _output()
