@@ -1,0 +1,130 @@
+"""A sample's text, built a token at a time, and its stop strings."""
+
+import copy
+from codecs import utf_8_decode
+from collections.abc import Sequence
+from typing import Self
+
+from moot.core.sampling_params import SamplingParams
+from moot.text.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER = 4
+
+
+class TextStream:
+    """Shows text once it is final: no half of a character, and nothing that may become a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+        self._pieces = pieces = tokenizer.pieces
+        self._skipped = pieces.special_ids if params.skip_special_tokens else frozenset()
+        self._tight = not (params.skip_special_tokens or params.spaces_between_special_tokens)
+        self._stops = tuple(params.stop)
+        self._stop_initials = frozenset(stop[0] for stop in self._stops)
+        self._include_stop = params.include_stop_str_in_output
+        self._closed = not params.detokenize
+
+        before = self._last_bytes(prompt_token_ids)
+        self._dummy_prefix = b"" if before or params.structured_outputs else pieces.dummy_prefix
+        self._prompt_fragment = before[utf_8_decode(before, "replace", False)[1] :]
+        self._begun = False
+        self._after_added = False
+
+        self._fragment = b""  # The start of a character.
+        self._suspect = ""  # The longest end of the text that begins a stop string.
+        self._chunks: list[str] = []
+        self._taken = 0
+        self._joined = 0
+        self._text = ""
+
+    def push(self, token_id: int, *, check_stop: bool) -> str | None:
+        """Add a token. If a stop string ends in it, close the text there and return that string."""
+        if self._closed or token_id in self._skipped:
+            return None
+        data = self._pieces[token_id]
+        if self._tight:
+            data = self._without_gap(token_id, data)
+        if not self._begun and data:
+            data = self._opening(data)
+        data = self._fragment + data
+        new, used = utf_8_decode(data, "replace", False)
+        self._fragment = data[used:]
+        if self._stops and (self._suspect or not self._stop_initials.isdisjoint(new)):
+            return self._watch(new, check_stop)
+        self._chunks.append(new)
+        return None
+
+    def finish(self) -> None:
+        """Release what was held back. An unfinished character becomes U+FFFD."""
+        if not self._closed:
+            held = "" if self._include_stop else self._suspect
+            self._chunks.append(held + self._fragment.decode(errors="replace"))
+            self._closed = True
+
+    @property
+    def text(self) -> str:
+        """All text that is safe to show; after `finish`, the whole text."""
+        self._text += "".join(self._chunks[self._joined :])
+        self._joined = len(self._chunks)
+        return self._text
+
+    def take_new(self) -> str:
+        """The safe text that no earlier call returned."""
+        new = "".join(self._chunks[self._taken :])
+        self._taken = len(self._chunks)
+        return new
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._chunks = self._chunks.copy()
+        return twin
+
+    def _last_bytes(self, tokens: Sequence[int]) -> bytes:
+        data = b""
+        for token in reversed(tokens):
+            if token not in self._skipped:
+                data = self._pieces[token] + data
+            if len(data) >= _LONGEST_CHARACTER:
+                break
+        return data
+
+    def _opening(self, data: bytes) -> bytes:
+        """The first bytes may finish a character that the prompt began, or be the start of all text."""
+        self._begun = True
+        if 0x80 <= data[0] < 0xC0:
+            return self._prompt_fragment + data
+        return data.removeprefix(self._dummy_prefix)
+
+    def _without_gap(self, token_id: int, data: bytes) -> bytes:
+        """Drop the space that some decoders put between two added tokens."""
+        after_added, self._after_added = self._after_added, token_id in self._pieces.added_ids
+        return data.removeprefix(b" ") if after_added and self._after_added and data.strip() else data
+
+    def _watch(self, new: str, check_stop: bool) -> str | None:
+        old = len(self._suspect)
+        window = self._suspect + new
+        stop, end = self._first_stop(window, old) if check_stop else (None, 0)
+        if stop is not None:
+            self._chunks.append(window[old:end] if self._include_stop else window[: end - len(stop)])
+            self._closed = True
+            return stop
+        safe = self._suspect_start(window)
+        self._chunks.append(new if self._include_stop else window[:safe])
+        self._suspect = window[safe:]
+        return None
+
+    def _first_stop(self, window: str, old: int) -> tuple[str | None, int]:
+        """Of the stop strings that end after `old`, the one that ends first. Ties go by list order."""
+        first, first_end = None, len(window) + 1
+        for stop in self._stops:
+            start = window.find(stop, max(0, old - len(stop) + 1), first_end - 1)
+            if start >= 0:
+                first, first_end = stop, start + len(stop)
+        return first, first_end
+
+    def _suspect_start(self, window: str) -> int:
+        for start, character in enumerate(window):
+            if character in self._stop_initials:
+                rest = window[start:]
+                if any(len(stop) > len(rest) and stop.startswith(rest) for stop in self._stops):
+                    return start
+        return len(window)
