@@ -1,0 +1,97 @@
+"""Take the typography off an answer: Markdown, math delimiters, spacing commands and Unicode signs."""
+
+import re
+import unicodedata
+
+_SIGNS = str.maketrans(
+    {
+        **dict.fromkeys("−–—‐‑‒﹣", "-"),
+        **dict.fromkeys("\u200b\u200c\u200d\u2060\ufeff", ""),
+        **dict.fromkeys("⁄∕÷", "/"),
+        **dict.fromkeys("·⋅∙", r"\cdot "),
+        **dict.fromkeys("°º", r"^\circ "),
+        "×": r"\times ",
+        "π": r"\pi ",
+        "∞": r"\infty ",
+        "±": r"\pm ",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "≠": r"\ne ",
+        "≈": r"\approx ",
+        "∪": r"\cup ",
+        "∈": r"\in ",
+        "∅": r"\emptyset ",
+        "’": "'",
+        "。": ".",
+    }
+)
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁺⁻ⁿ]+")
+_SUBSCRIPT = re.compile("[₀-₉]+")
+_ROOT = re.compile(r"(?:√|(?<![\\a-z])sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))")
+
+_STYLED = re.compile(
+    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|[mf]box|boxed|boldsymbol|bm|emph|underline)"
+    r" ?\{((?:[^{}]|\{[^{}]*\})*+)\}"
+)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:display|text)style|\\! ?", ""),
+        (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
+        (r"(?<!\\)\\[()\[\]]|\\?\$|`", ""),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\(le|ge|ne)q(?:slant)?(?![a-z])", r"\\\1"),
+        (r"\{,\}", ","),
+        (r"\\%", "%"),
+        (r"\^ ?\{ ?\\circ ?\}|\\degree", r"^\\circ "),
+        (r"\\frac ?(\d) ?", r"\\frac{\1}"),
+        (r"(\\frac ?\{[^{}]*\}) ?(\w)", r"\1{\2}"),
+        (r"\\sqrt ?(\w)", r"\\sqrt{\1}"),
+        (r"(?<![\\a-zA-Z])pi(?![a-zA-Z])", r"\\pi "),
+        (r"\s+", " "),
+    ]
+]
+_EMPHASIS = re.compile(r"(?<![\w)}])\*\*|\*\*(?![\w({\\])|(?<!\w)__|__(?!\w)")
+_MAX_WRAPPERS = 8
+
+
+def plain_signs(text: str) -> str:
+    """The text with Unicode's mathematical signs written as ASCII or LaTeX."""
+    if text.isascii():
+        return text
+    text = _VULGAR_FRACTION.sub(lambda sign: r"\frac{" + _folded(sign).replace("⁄", "}{") + "}", text)
+    text = _SUPERSCRIPT.sub(lambda signs: "^{" + _folded(signs) + "}", text)
+    text = _SUBSCRIPT.sub(lambda signs: "_{" + _folded(signs) + "}", text)
+    return unicodedata.normalize("NFKC", text.translate(_SIGNS)).translate(_SIGNS)
+
+
+def undecorated(answer: str) -> str:
+    """The answer with nothing left that only affects how it is displayed."""
+    text = " ".join(plain_signs(answer).split())
+    text = _ROOT.sub(lambda root: r"\sqrt{" + (root[1] or root[2] or root[3] or "") + "}", text)
+    text = _EMPHASIS.sub("", text)
+    for _ in range(_MAX_WRAPPERS):
+        text, unwrapped = _STYLED.subn(r" \1 ", text)
+        if not unwrapped:
+            break
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return trimmed(text)
+
+
+def trimmed(text: str) -> str:
+    """The text without the punctuation, quotes or emphasis around it."""
+    for _ in range(_MAX_WRAPPERS):
+        text = text.strip()
+        if text.endswith((".", ",", ";", ":")) and not text.endswith(("...", "\\,", "\\;", "\\:")):
+            text = text[:-1]
+        elif len(text) > 2 and text[0] + text[-1] in ("**", "__", '""', "''", "“”", "``"):
+            text = text[1:-1]
+        else:
+            break
+    return text.strip()
+
+
+def _folded(signs: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", signs[0])

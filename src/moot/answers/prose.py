@@ -1,0 +1,127 @@
+"""Pick the value that one sentence gives as its answer."""
+
+import re
+
+from moot.answers.notation import plain_signs, trimmed, undecorated
+from moot.answers.quantities import NUMBER_WORDS, SCALES, read_number, split_unit
+from moot.answers.reading import has_words, read
+
+_MAX_WORDS = 8
+
+_MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$((?:[^$\\]|\\.)++)\$(?!\d)")
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(
+    rf"(?<![^\W\u3000-\u9fff])(?<![\^{{.])(?P<sign>(?<![)%])-|negative |minus (?<=is minus ))?(?:\\?\$|[€£¥₹])?"
+    rf"(?P<value>(?:\d+ ?)?\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|\d+(?::\d\d)+|\d+:\d+|(?:\d+ )?\d+/\d+(?![.,]?\d)"
+    rf"|-?(?:{_DIGITS})(?:[eE][+-]?\d+| ?(?:\\times|x) ?10\^\{{?-?\d+\}}?)?)"
+    rf"(?P<tail> ?\\?%| (?:{'|'.join(scale for scale in SCALES if scale != 'dozen')})\b| ?\\pi\b)?"
+)
+_SPELLED = re.compile(rf"\b(?:{'|'.join(NUMBER_WORDS)})(?:-(?:{'|'.join(NUMBER_WORDS)}))?\b", re.I)
+_RESULT_CUE = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|equal to|totals?|total of|to get|comes to|gives|left with)|:)"
+    r"(?: (?:about|approximately|exactly|only|still|now|then|just|therefore))? ?$",
+    re.I,
+)
+_ASIDE_CUE = re.compile(
+    r"\b(?:in|for|after|over|during|within|of|per|on|at|each|every|with|than|the|these|those|all|from|by|"
+    r"among|across|between|first|last|next|his|her|their|step|day|week|year|a|an) ?$",
+    re.I,
+)
+_REASON = re.compile(
+    r",? (?:because|since|as shown|given that|assuming|which (?:is|means)|rather than)\b|, not\b"
+)
+_OPTION = re.compile(
+    r"(?:(?i:option|choice) \(?([A-J])\b|\(([A-Ja-j])\)(?![-(\w])|([A-J])\)|([A-E])[.:] (?![a-z]))"
+)
+_NAMED_OPTION = re.compile(r"\b(?:(?i:option|choice) \(?([A-J])\b|(?:is|be|choose|pick) \(?([A-J])\)?$)")
+_SEVERAL_OPTIONS = re.compile(r"\(?[A-J]\)?(?:,| and| or) \(?[A-J]\b")
+_COPULA = re.compile(r"\b(?:is|are|was|were|be) (?!.*\b(?:is|are|was|were|be) )(.+)")
+_NO_ANSWER = re.compile(
+    r"(?i)(?:not|unknown|unclear|as follows|the following|below|above|correct|incorrect|wrong|right)\b"
+    r"|i (?:do|can|am)|.*(?:\?|\.\.\.)$|[<\[](?:your|answer|insert)"
+)
+
+
+def whole_value(statement: str) -> str | None:
+    """The statement's value if it is nothing but a value: a number, an option or a formula."""
+    text = undecorated(statement)
+    if (option := _OPTION.match(text)) and not _SEVERAL_OPTIONS.match(text):
+        return next(letter for letter in option.groups() if letter).upper()
+    if re.fullmatch("[A-Z]", text):
+        return text
+    if not re.search(r"\w", text) or _NO_ANSWER.match(text):
+        return None
+    result = trimmed(re.split(r"=|\\approx", text)[-1])
+    if read(text).kind == "number" and (number := _NUMBER.match(result)):
+        value, _ = split_unit(result)
+        if read_number(spelled := _spell(number).rstrip("%")) == read_number(value) and spelled:
+            return _spell(number)
+    if read(text).kind in ("number", "list") and not has_words(split_unit(text)[0].replace(" and ", ",")):
+        return text
+    return None if has_words(text) or re.fullmatch(r"[^\W\d_]{2,}", text) else split_unit(text)[0]
+
+
+def value_in(sentence: str) -> str | None:
+    """The number, formula or option that a sentence of prose concludes with."""
+    for bold in reversed(_BOLD.findall(sentence)):
+        if (
+            not bold.rstrip().endswith(":")
+            and not re.match(r"(?i)step", bold)
+            and (value := whole_value(bold))
+        ):
+            return value
+    text = plain_signs(sentence).replace("**", "")
+    if option := _NAMED_OPTION.search(trimmed(text)):
+        return None if option[2] == "I" else option[1] or option[2]
+    text = re.sub(r"^\s*(?:\d+[.)]|[-*]|(?i:step) \d+[.:]?) ", "", text)
+    claim = _REASON.split(text)[0]
+    return _best_value(re.sub(r"(?<![\\\w])\([^()=]*[a-z]{3}[^()=]*\)", "", claim)) or _best_value(text)
+
+
+def words_in(statement: str) -> str | None:
+    """The answer in a statement that has no number: "Paris", or "The capital is **Paris**"."""
+    bold = _BOLD.findall(statement)
+    text = undecorated(bold[-1] if bold else _REASON.split(statement)[0])
+    if verdict := re.match(r"(?i)(yes|no|true|false)[,:;!]", text):
+        return verdict[1]
+    if copula := _COPULA.search(text):
+        text = copula[1]
+    elif len(text.split()) > 2 and len(spelled := _SPELLED.findall(text)) == 1 and not text.istitle():
+        text = spelled[0]
+    if not re.search(r"\w", text) or _NO_ANSWER.match(text) or len(text.split()) > _MAX_WORDS:
+        return None
+    number = read(text).number
+    return trimmed(text.rstrip("!")) if number is None else str(number)
+
+
+def _best_value(text: str) -> str | None:
+    """A result after "=" beats one after "is", which beats the first value that is no aside ("in 2 days")."""
+    values = _values(text)
+    if not values:
+        return None
+    before = [text[max(0, start - 40) : start] for start, _ in values]
+    for cue in (re.compile(r"(?:=|\\approx)\s*$"), _RESULT_CUE):
+        cued = [value for lead, (_, value) in zip(before, values, strict=True) if cue.search(lead)]
+        if cued:
+            return cued[-1]
+    plain = [value for lead, (_, value) in zip(before, values, strict=True) if not _ASIDE_CUE.search(lead)]
+    return plain[0] if plain else values[-1][1]
+
+
+def _values(text: str) -> list[tuple[int, str]]:
+    """Each formula and each number outside the formulas, with where it starts."""
+    values, outside = [], list(text)
+    for math in _MATH.finditer(text):
+        formula = next(group for group in math.groups() if group)
+        if (value := whole_value(formula)) and not value.isalpha():
+            values.append((math.start(), value))
+            outside[math.start() : math.end()] = " " * len(math[0])
+    values += [(number.start(), _spell(number)) for number in _NUMBER.finditer("".join(outside))]
+    return sorted(values)
+
+
+def _spell(number: re.Match[str]) -> str:
+    value = re.sub(r"\{,\}|,\\!|\\,|,", "", number["value"])
+    tail = (number["tail"] or "").replace("\\%", "%").replace(" %", "%")
+    return ("-" if number["sign"] else "") + value + tail

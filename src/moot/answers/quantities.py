@@ -1,0 +1,141 @@
+"""Read numbers exactly, and split a quantity into its value and its unit."""
+
+import re
+from fractions import Fraction
+
+MAX_NUMBER_LENGTH = 1000
+
+_UNSIGNED = r"(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)|\d+)(?:\.\d*)?|\.\d+"
+_SIGNED = rf"[+-]? ?(?:{_UNSIGNED})"
+_DECIMAL = re.compile(
+    rf"({_UNSIGNED})(?:[eE]([+-]?\d{{1,3}})| ?(?:\\times|\\cdot|[x*]) ?10\^(?:(\d)|\{{([+-]?\d{{1,3}})\}}))?"
+)
+_FRACTION = re.compile(rf"(?:(\d+) ?)?\\frac ?\{{ ?({_SIGNED}) ?\}} ?\{{ ?({_SIGNED}) ?\}}")
+_SLASHED = re.compile(rf"(?:(\d+) (?=\d{{1,2}}/))?({_UNSIGNED}) ?/ ?({_SIGNED})")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())} | {
+    word: 10 * value for value, word in enumerate(_TENS.split(), start=2)
+}
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+SCALES["trillion"] = 10**12
+
+_UNIT_SPELLINGS = (
+    "% percent,degree deg,radian rad,dollar usd,cent,euro eur,pound lb gbp,yen,rupee,"
+    "mm millimeter millimetre,cm centimeter centimetre,meter metre m,km kilometer kilometre,"
+    "inch inche in,foot feet ft,yard yd,mile mi,mg milligram,gram g,kg kilogram,ounce oz,ton tonne,"
+    "ml milliliter millilitre,liter litre l,gallon,second sec s,minute min,hour hr h,day,week,month,year,"
+    "am,pm,mph,kph"
+)
+_UNITS = {name: group.split()[0] for group in _UNIT_SPELLINGS.split(",") for name in group.split()}
+_CURRENCIES = {"€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
+_SIGN_UNIT = re.compile(r"(.+?) ?(%|\^ ?\\circ(?: ?[CF])?|(?<=\d)_\{? ?\d+ ?\}?)")
+_UNIT_WORD = re.compile(r"[^\W\d_]+(?:[/'.-][^\W\d_]+)*\.?(?: ?\^\{?[23]\}?)?")
+# After a number these words change its meaning, so they are no unit.
+_OPERATOR_WORDS = frozenset(
+    {
+        "or",
+        "and",
+        "not",
+        "plus",
+        "minus",
+        "squared",
+        "cubed",
+        "factorial",
+        "half",
+        "halves",
+        "third",
+        "thirds",
+    }
+    | {"fourths", "quarter", "quarters", "fifths", "tenths", "hundredths", "sin", "cos", "tan", "log", "ln"}
+    | {"bc", "bce", "below", "negative"}
+)
+_MAX_UNIT_WORDS = 4
+
+
+def read_number(text: str) -> Fraction | None:
+    """The exact value of an undecorated integer, decimal, fraction or mixed number."""
+    if len(text) > MAX_NUMBER_LENGTH:
+        return None
+    sign = -1 if text.startswith("-") else 1
+    text = text[1:].strip() if text.startswith(("-", "+")) else text
+    head, _, scale = text.rpartition(" ")
+    factor = SCALES.get(scale.lower(), 1) if head else 1
+    try:
+        value = _magnitude(head if factor > 1 else text)
+    except ZeroDivisionError:
+        return None
+    return None if value is None else sign * factor * value
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """An undecorated quantity's value, and its unit of measure. A counted noun is dropped: "72 clips"."""
+    for sign, currency in _CURRENCIES.items():
+        if sign in text:
+            return text.replace(sign, "").strip(), currency
+    words = text.split(" ")
+    count = len(words)
+    while count > 1 and _is_unit_word(words[count - 1], words[count - 2]):
+        count -= 1
+    value, unit = " ".join(words[:count]), " ".join(words[count:])
+    if len(words) - count > _MAX_UNIT_WORDS or not (re.search(r"\d|\\pi", value) or read_number(value)):
+        return text, ""
+    if attached := re.fullmatch(r"(-?[\d,.]+)([a-zA-Z]{2,}(?:\^\{?[23]\}?)?)", value):
+        if attached[2].lower() in ("st", "nd", "rd", "th"):
+            return attached[1], ""
+        if attached[2].lower().partition("^")[0] in _UNITS:
+            value, unit = attached[1], f"{attached[2]} {unit}"
+    elif signed := _SIGN_UNIT.fullmatch(value):
+        value, unit = signed[1], re.sub(r"[{} ]", "", signed[2]).replace("^\\circ", "degree ")
+    return value, _unit_name(unit)
+
+
+def _magnitude(text: str) -> Fraction | None:
+    if match := _DECIMAL.fullmatch(text):
+        return _decimal(match[1]) * Fraction(10) ** int(match[2] or match[3] or match[4] or 0)
+    if match := _FRACTION.fullmatch(text) or _SLASHED.fullmatch(text):
+        part = _decimal(match[2]) / _decimal(match[3])
+        if match[1] and not 0 < part < 1:
+            return None
+        return int(match[1] or 0) + part
+    if match := _REPEATING.fullmatch(text):
+        cycle = Fraction(int(match[3]), 10 ** len(match[2]) * (10 ** len(match[3]) - 1))
+        return Fraction(f"0{match[1]}.{match[2]}0") + cycle
+    match [NUMBER_WORDS.get(word) for word in re.split("[ -]", text.lower())]:
+        case [int(value)]:
+            return Fraction(value)
+        case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
+            return Fraction(tens + ones)
+    return None
+
+
+def _decimal(text: str) -> Fraction:
+    return Fraction(text.replace(",", "").replace(" ", ""))
+
+
+def _is_unit_word(word: str, before: str) -> bool:
+    name = word.lower()
+    if re.fullmatch(r"\^\{?[23]\}?", word):
+        return len(before) > 1 and before.lower().removesuffix("s").removesuffix("e") in _UNITS
+    if name in _OPERATOR_WORDS or name in SCALES or name in NUMBER_WORDS or not _UNIT_WORD.fullmatch(word):
+        return False
+    letters = word.partition("^")[0]
+    # One or two letters are more often variables: "2 x", "3 ab".
+    return len(letters) > 2 or letters.lower() in _UNITS or letters in ("C", "F") and "circ" in before
+
+
+def _unit_name(unit: str) -> str:
+    names = []
+    for word in re.findall(r"%|_\d+|[^\W\d_]+|\^\{?\d", re.sub(r"(?i)\b([ap])\.m\b", r"\1m", unit).lower()):
+        if word.startswith("_"):
+            names.append(word)
+        elif word in ("square", "sq", "cubic") or word.startswith("^"):
+            names.append("^3" if word.endswith(("cubic", "3")) else "^2")
+        elif name := _UNITS.get(word) or _UNITS.get(word.removesuffix("s")):
+            names.append(name)
+    return " ".join(sorted(names))
