@@ -1,0 +1,64 @@
+"""Makes each request's `Guide`."""
+
+from collections.abc import Iterable, Sequence
+
+from moot.core.errors import InputError
+from moot.core.sampling_params import SamplingParams
+from moot.core.structured_params import StructuredOutputsParams
+from moot.grammar.compiler import Compiler
+from moot.grammar.constraint import Constraint, Grammar
+from moot.grammar.guide import Guide, Phase, Stretch
+from moot.grammar.source import lark_source
+from moot.text.tokenizer import Tokenizer
+
+
+class GuideFactory:
+    """One for each engine. Threads may share it; `create` compiles on the caller's thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        self._compiler = Compiler(
+            tokenizer, vocab_size, frozenset(t for t in eos_token_ids if t < vocab_size)
+        )
+
+    def create(self, params: SamplingParams, prompt_token_ids: Sequence[int]) -> Guide | None:
+        """The guide at the start of a sample, or None if nothing limits it. Fork it for further samples."""
+        budget, markers = params.thinking_token_budget, self._tokenizer.thinking
+        if params.structured_outputs is None and budget is None:
+            return None
+        if budget is not None and markers is None:
+            raise InputError("thinking_token_budget needs a model with <think> and </think> tokens")
+        constraint = params.structured_outputs and self._constraint(params.structured_outputs, params)
+        first = self._first_stretch(prompt_token_ids, budget is not None)
+        if markers and constraint and constraint.names(markers.start):
+            if budget is not None:
+                raise InputError(
+                    "thinking_token_budget cannot be used with a grammar that opens the thinking"
+                )
+            first = Stretch(Phase.ANSWERING, 0)
+        return Guide(constraint, markers, budget, first)
+
+    def _constraint(self, structure: StructuredOutputsParams, params: SamplingParams) -> Constraint:
+        compiler = self._compiler
+        end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else compiler.eos_token_ids)
+        if end_ids and max(end_ids) >= compiler.vocab_size:
+            raise InputError(f"stop token {max(end_ids)} is outside the vocabulary of {compiler.vocab_size}")
+        # When other settings ban tokens, the model needs the choice of another way to write forced text.
+        bans_text = params.bad_words or params.allowed_token_ids or not end_ids <= compiler.control_ids
+        return Constraint(Grammar(compiler, lark_source(structure, forcing=not bans_text), end_ids))
+
+    def _first_stretch(self, prompt: Sequence[int], expects_thought: bool) -> Stretch:
+        """Where the prompt leaves off. Only the last turn counts: a marker in an earlier one is history."""
+        tokenizer = self._tokenizer
+        if tokenizer.thinking is None:
+            return Stretch(Phase.ANSWERING, 0)
+        for after, token in enumerate(reversed(prompt)):
+            if token == tokenizer.thinking.start:
+                return Stretch(Phase.THINKING, -after)
+            if token == tokenizer.thinking.end:
+                return Stretch(Phase.ANSWERING, 0)
+            if token in tokenizer.pieces.added_ids and tokenizer.token_bytes(token).strip():
+                # A chat template's token, unless it only marks the start of a plain prompt.
+                expects_thought |= after < len(prompt) - 1
+                break
+        return Stretch(Phase.OPENING if expects_thought else Phase.ANSWERING, 0)
