@@ -1,17 +1,55 @@
 """Moot: sample many solutions, vote under a token budget, and stop when more samples are moot."""
 
-from moot.core.build_config import BuildConfig
-from moot.core.outputs import CompletionOutput, RequestOutput
-from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
-from moot.core.structured_params import GuidedDecodingParams, StructuredOutputsParams
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moot.api import LLM, AsyncLLM
+    from moot.core.build_config import BuildConfig
+    from moot.core.errors import GenerationError, InputError, MootError
+    from moot.core.outputs import CompletionOutput, RequestOutput
+    from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from moot.core.structured_params import GuidedDecodingParams, StructuredOutputsParams
+    from moot.strategies.options import VoteOptions
+    from moot.strategies.result import VoteResult
+
+# Each name loads on first use, so that importing one room does not import the others.
+_HOMES = {
+    "moot.api": ("LLM", "AsyncLLM"),
+    "moot.core.build_config": ("BuildConfig",),
+    "moot.core.errors": ("GenerationError", "InputError", "MootError"),
+    "moot.core.outputs": ("CompletionOutput", "RequestOutput"),
+    "moot.core.sampling_params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
+    "moot.core.structured_params": ("GuidedDecodingParams", "StructuredOutputsParams"),
+    "moot.strategies.options": ("VoteOptions",),
+    "moot.strategies.result": ("VoteResult",),
+}
 
 __all__ = [
+    "LLM",
+    "AsyncLLM",
     "BeamSearchParams",
     "BuildConfig",
     "CompletionOutput",
+    "GenerationError",
     "GuidedDecodingParams",
+    "InputError",
+    "MootError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "VoteOptions",
+    "VoteResult",
 ]
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'moot' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,1 +1,24 @@
-"""The `moot` command."""
+"""The `moot` command: it parses arguments and prints."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit: 0 on success, 2 for wrong input, 1 for any other failure."""
+    try:
+        from moot.cli.app import run  # Here, so that Ctrl-C during the imports is quiet too.
+
+        status = run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
+        status = BROKEN_PIPE
+    sys.exit(status)

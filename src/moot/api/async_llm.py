@@ -1,0 +1,354 @@
+"""`AsyncLLM`: every operation of the Python interface, as a coroutine."""
+
+import asyncio
+import copy
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, TypeAlias, overload
+
+from tqdm import tqdm
+
+from moot.api.loading import input_errors, load_engine
+from moot.api.prompts import Conversation, Prompt, RequestMaker, conversation_list, one_each, prompt_list
+from moot.control import Worker, drive
+from moot.core.engine_options import DEFAULT_MODEL
+from moot.core.errors import InputError
+from moot.core.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from moot.core.progress import Progress, no_progress
+from moot.core.request import Request
+from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from moot.core.seeds import child_seed
+from moot.engine.client import EngineClient
+from moot.strategies.options import VoteOptions
+from moot.strategies.pool import BudgetPool
+from moot.strategies.registry import make_controller
+from moot.strategies.result import Sample, VoteResult
+from moot.workers.local import LocalWorker
+
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Question: TypeAlias = str | list[int] | list[dict[str, Any]]
+
+VOTES_IN_FLIGHT = 64
+"""Of one list. Enough to fill a batch, and few enough that a vote's `max_seconds` is not spent in a queue."""
+
+
+class AsyncLLM:
+    """A model to generate and vote with. Cancelling a call aborts its work.
+
+    `model` is a hub id, a checkpoint folder or a built engine. The keywords are the fields of `EngineOptions`
+    and `BuildConfig`. With `base_url`, the model runs on an OpenAI-compatible server and only `vote` works.
+    An `engine` or a `worker` that is passed in stays its owner's to close.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        *,
+        seed: int | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        replicas: int | None = None,
+        ray_address: str | None = None,
+        progress: Progress = no_progress,
+        engine: EngineClient | None = None,
+        worker: Worker | None = None,
+        **keywords: Any,
+    ) -> None:
+        loading = {"replicas": replicas, "ray_address": ray_address} | keywords
+        stated = [name for name, value in loading.items() if value is not None]
+        if stated and (base_url is not None or engine is not None or worker is not None):
+            raise InputError(f"{stated[0]} is for loading a model, and this one is already running elsewhere")
+        if api_key is not None and base_url is None:
+            raise InputError("api_key needs base_url")
+        self._closers: list[Callable[[], None]] = []
+        self._finalizer = weakref.finalize(self, _close_all, self._closers)
+        if base_url is not None:
+            from moot.workers.remote import OpenaiWorker
+
+            worker = OpenaiWorker.connect(base_url, None if model is None else str(model), api_key)
+            self._closers.append(worker.shutdown)
+        elif engine is None and worker is None:
+            engine = load_engine(DEFAULT_MODEL if model is None else model, progress=progress, **loading)
+            self._closers.append(engine.close)
+        self._engine = engine
+        self.worker: Worker = worker or LocalWorker(engine, max_num_tokens=None, temperature=None)
+        self._seeds = None if seed is None else map(functools.partial(child_seed, seed), itertools.count())
+        self._reward_workers: dict[tuple[str, bool], Worker] = {}
+        self._reward_lock = threading.Lock()
+
+    @property
+    def engine(self) -> EngineClient:
+        if self._engine is None:
+            raise InputError("this needs a local model; over a remote server, only `vote` works")
+        return self._engine
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.engine.info.sampling_defaults)
+
+    async def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        prompt_embeddings: Any = None,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many. The outputs are in the prompts' order.
+
+        `sampling_params` and `prompt_embeddings` (a tensor or a PEFT adapter's folder) are one for all or
+        one for each. A wrong prompt raises `InputError` before any runs. A request that fails later comes
+        back with its `error` set, and the others go on.
+        """
+        listed = prompt_list(prompts)
+        params = [self._params(p) for p in one_each(sampling_params, len(listed), "sampling_params")]
+        return await self._run(listed, params, prompt_embeddings, None, use_tqdm)
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        prompt_embeddings: Any = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or many, through the chat template."""
+        tokenizer = self.engine.tokenizer
+        template: dict[str, Any] = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+
+        def render() -> list[Prompt]:
+            texts = [tokenizer.render_chat(one, **template) for one in conversation_list(messages)]
+            return [{"prompt": text, "prompt_token_ids": tokenizer.encode(text, False)} for text in texts]
+
+        prompts = await asyncio.to_thread(render)
+        return await self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, prompt_embeddings=prompt_embeddings
+        )
+
+    async def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, prompt_embeddings: Any = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """One prompt's outputs as they grow, in the form that `sampling_params.output_kind` names."""
+        params = self._params(sampling_params, final_only=False)
+        maker = RequestMaker(self.engine.tokenizer)
+        request = await asyncio.to_thread(maker.make, prompt, params, prompt_embeddings)
+        async with aclosing(self.engine.stream(request)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        prompt_embeddings: Any = None,
+    ) -> list[BeamSearchOutput]:
+        """The best `beam_width` continuations of each prompt, best first."""
+        if not isinstance(params, BeamSearchParams):
+            raise InputError(f"beam_search takes BeamSearchParams, not {type(params).__name__}")
+        listed = prompt_list(prompts)
+        sampling = [SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY)] * len(listed)
+        outputs = await self._run(listed, sampling, prompt_embeddings, params, use_tqdm)
+        return [self._beams(output, params.skip_special_tokens) for output in outputs]
+
+    @overload
+    async def vote(
+        self, question: Question, options: VoteOptions | None = None, **keywords: Any
+    ) -> VoteResult: ...
+    @overload
+    async def vote(
+        self, question: Sequence[Question], options: VoteOptions | None = None, **keywords: Any
+    ) -> list[VoteResult]: ...
+    async def vote(  # type: ignore[misc]
+        self,
+        question: Any,
+        options: VoteOptions | None = None,
+        *,
+        on_progress: Callable[..., None] | None = None,
+        pool: BudgetPool | None = None,
+        held: Sequence[Sample] = (),
+        **settings: Any,
+    ) -> VoteResult | list[VoteResult]:
+        """Sample answers to a question and vote. A question is text, a conversation or token ids.
+
+        `settings` are fields of `VoteOptions`. `on_progress(vote)` gets the vote so far as it runs, and once
+        more if it is interrupted. A list of questions gives a list, and calls `on_progress(index, vote)`.
+        """
+        with input_errors():
+            options = VoteOptions(**settings) if options is None else options.replace(**settings)
+        workers = {"generation": self.worker}
+        if options.reward_model is not None:
+            workers["reward"] = await asyncio.to_thread(
+                self._reward_worker, options.reward_model, options.reward_steps
+            )
+
+        def controller_for(one: Question, report: Callable[[VoteResult], None] | None) -> Any:
+            seeded = (
+                options
+                if options.seed is not None or not self._seeds
+                else options.replace(seed=next(self._seeds))
+            )
+            return make_controller(
+                one, seeded, worker_traits=self.worker, pool=pool, held=held, on_progress=report
+            )
+
+        async def run(controller: Any, report: Callable[[VoteResult], None] | None) -> VoteResult:
+            try:
+                return await drive(controller.run(), workers)
+            except asyncio.CancelledError:
+                if report is not None:
+                    report(controller.snapshot("interrupted"))
+                raise
+
+        if not _is_many(question):
+            return await run(controller_for(question, on_progress), on_progress)
+        if held:
+            raise InputError("held samples belong to one question, not to a list")
+        reports = [on_progress and functools.partial(on_progress, index) for index in range(len(question))]
+        controllers = [controller_for(one, report) for one, report in zip(question, reports, strict=True)]
+        slots = asyncio.Semaphore(VOTES_IN_FLIGHT)
+
+        async def run_in_turn(index: int) -> VoteResult:
+            async with slots:
+                return await run(controllers[index], reports[index])
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                votes = [group.create_task(run_in_turn(index)) for index in range(len(controllers))]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [vote.result() for vote in votes]
+
+    def close(self) -> None:
+        """Free the model. Dropping the last reference to this object does the same."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        # A copy, because a call that pads or truncates changes the tokenizer's state.
+        return copy.deepcopy(self.engine.tokenizer.hf)
+
+    def _params(self, given: SamplingParams | None, final_only: bool = True) -> SamplingParams:
+        params = self.get_default_sampling_params() if given is None else given
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
+        changes: dict[str, Any] = {"output_kind": RequestOutputKind.FINAL_ONLY} if final_only else {}
+        if params.seed is None and self._seeds is not None:
+            changes["seed"] = next(self._seeds)
+        return params.model_copy(update=changes)
+
+    async def _run(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        embeddings: Any,
+        beam: BeamSearchParams | None,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        engine, loop = self.engine, asyncio.get_running_loop()
+        tables = one_each(embeddings, len(prompts), "prompt_embeddings")
+        arrivals: asyncio.Queue[RequestOutput] = asyncio.Queue()
+        requests: list[Request] = []
+        outputs: dict[str, RequestOutput] = {}
+        abandoned = threading.Event()
+
+        def deliver(output: RequestOutput) -> None:
+            if output.finished:
+                with suppress(RuntimeError):  # The caller's loop has closed.
+                    loop.call_soon_threadsafe(arrivals.put_nowait, output)
+
+        def abort_unfinished() -> None:
+            for request in requests:
+                if request.request_id not in outputs:
+                    engine.abort(request.request_id)
+
+        def submit() -> None:
+            maker = RequestMaker(engine.tokenizer)
+            requests.extend([maker.make(*one, beam) for one in zip(prompts, params, tables, strict=True)])
+            engine.submit(requests, deliver)
+            if abandoned.is_set():
+                abort_unfinished()
+
+        shown = use_tqdm and len(prompts) > 1 and sys.stderr is not None and sys.stderr.isatty()
+        try:
+            await asyncio.to_thread(submit)
+            with tqdm(total=len(requests), unit="prompt", leave=False, disable=not shown) as bar:
+                for _ in requests:
+                    output = await arrivals.get()
+                    outputs[output.request_id] = output
+                    bar.update()
+        finally:
+            abandoned.set()
+            abort_unfinished()
+        return [outputs[request.request_id] for request in requests]
+
+    def _beams(self, output: RequestOutput, skip_special_tokens: bool) -> BeamSearchOutput:
+        prompt = output.prompt_token_ids
+        opening = output.prompt or self.engine.tokenizer.decode(prompt, skip_special_tokens)
+        return BeamSearchOutput(
+            [
+                BeamSearchSequence(
+                    [*prompt, *beam.token_ids],
+                    opening + beam.text,
+                    beam.logprobs or [],
+                    beam.cumulative_logprob or 0.0,
+                    beam.finish_reason,
+                    beam.stop_reason,
+                )
+                for beam in output.outputs
+            ]
+        )
+
+    def _reward_worker(self, model: str, per_step: bool) -> Worker:
+        from moot.workers.reward import RewardWorker
+
+        with self._reward_lock:
+            if (model, per_step) not in self._reward_workers:
+                self._reward_workers[model, per_step] = worker = RewardWorker.load(model, per_step=per_step)
+                self._closers.append(worker.shutdown)
+            return self._reward_workers[model, per_step]
+
+
+def _is_many(question: Any) -> bool:
+    return isinstance(question, list | tuple) and not (
+        question and isinstance(question[0], Mapping | Integral)
+    )
+
+
+def _close_all(closers: list[Callable[[], None]]) -> None:
+    while closers:
+        closers.pop()()

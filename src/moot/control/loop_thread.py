@@ -1,0 +1,84 @@
+"""An event loop on a thread of its own, for callers that block."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from moot.core.errors import GenerationError
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """A coroutine on another thread's loop. `future` is done only when the coroutine has wound down."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> None:
+        self.future: Future[T] = Future()
+        self.future.set_running_or_notify_cancel()
+        self._loop = loop
+        self._task: asyncio.Task[T] | None = None
+        loop.call_soon_threadsafe(self._start, coroutine)
+
+    def cancel(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def wait(self, timeout: float | None = None) -> T:
+        """The result. Ctrl-C cancels the work and waits for it to stop; a second Ctrl-C does not wait."""
+        if not self.future.done() and asyncio._get_running_loop() is self._loop:
+            raise GenerationError(
+                "a controller or callback cannot wait for its own LLM: it would never return"
+            )
+        try:
+            return self.future.result(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            self.future.exception()
+            raise
+
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._task = self._loop.create_task(coroutine)
+        self._task.add_done_callback(self._finish)
+
+    def _finish(self, task: asyncio.Task[T]) -> None:
+        self._task = None
+        error = GenerationError("the request was cancelled") if task.cancelled() else task.exception()
+        if error is None:
+            self.future.set_result(task.result())
+        else:
+            self.future.set_exception(error)
+
+
+class LoopThread:
+    """The thread is a daemon, so a program that never closes it still exits."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._closed = False
+        self._lock = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="moot-control", daemon=True)
+        self._thread.start()
+
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Job[T]:
+        with self._lock:
+            if self._closed:
+                coroutine.close()
+                raise GenerationError("this LLM has been closed")
+            return Job(coroutine, self._loop)
+
+    def close(self, wait: bool = True) -> None:
+        """Cancel every job and end the thread."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._closing.set)
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
