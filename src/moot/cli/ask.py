@@ -10,7 +10,7 @@ from rich.live import Live
 
 from moot.cli.flags import ENGINE, MODEL, REMOTE, VOTE, JsonFlag, flags
 from moot.cli.tally import live_view, outcome_view
-from moot.cli.terminal import loading_progress, make_console, one_line, printable, say
+from moot.cli.terminal import loading_progress, make_console, printable, say
 from moot.core.errors import InputError
 from moot.strategies.options import VoteOptions
 from moot.strategies.result import VoteResult
@@ -73,9 +73,8 @@ class _Watcher:
         for number, sample in enumerate(vote.samples, 1):
             if sample.finish_reason not in ("running", "paused") and number not in self._announced:
                 self._announced.add(number)
-                say(
-                    f"Sample {number}: {one_line(sample.answer or 'no answer')[:80]} ({sample.tokens:,} tokens)"
-                )
+                answer = (sample.answer or "no answer")[:80]
+                say(f"Sample {number}: {answer} ({sample.tokens:,} tokens)")
 
 
 def _read_standard_input() -> str:

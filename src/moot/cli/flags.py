@@ -73,7 +73,7 @@ def flags(
     without: Collection[str] = (),
     defaults: Mapping[str, Any] | None = None,
 ) -> Callable[[Command], Command]:
-    """Put the groups' flags in place of a command's parameter `into`. `defaults` stand for flags not given."""
+    """Put the groups' flags in place of a command's parameter `into`. `defaults` fill in for flags."""
     chosen = [flag for group in groups for flag in group if flag.keyword not in without]
     own_defaults = dict(defaults or {})
 
@@ -148,7 +148,7 @@ _BUILD_HELP = {
     "kv_cache_type": "paged, or continuous: one reservation for each sample.",
     "gather_context_logits": "Let requests ask for their prompt's logits.",
     "gather_generation_logits": "Let requests ask for their samples' logits.",
-    "strongly_typed": "Keep the stated precision. Without it, int8 is used where it is faster and close enough.",
+    "strongly_typed": "Keep the stated precision. Otherwise int8 is used if faster and close enough.",
     "force_num_profiles": "How many shapes to tune and warm.",
     "profiling_verbosity": "The named ranges in a profiler trace.",
     "enable_debug_output": "Return each layer's hidden states.",

@@ -19,7 +19,7 @@ def live_view(vote: VoteResult | None, token_budget: int | None, size: ConsoleDi
     spent = f"{vote.tokens_used:,}" + ("" if token_budget is None else f" of {token_budget:,}")
     footer = [Text(), *_tally(vote, size.width), Text(f"{spent} tokens. Ctrl-C ends the vote.", "dim")]
     numbered = list(enumerate(vote.samples, 1))
-    newest_running_first = sorted(reversed(numbered), key=lambda entry: entry[1].finish_reason != "running")
+    newest_running_first = sorted(numbered, key=lambda e: (e[1].finish_reason != "running", -e[0]))
     shown = sorted(newest_running_first[: max(1, size.height - len(footer) - 2)], key=lambda entry: entry[0])
     lines = [*(_sample(number, sample, size.width) for number, sample in shown), *footer]
     for line in lines:

@@ -32,4 +32,4 @@ class Controller(ABC):
 
     @abstractmethod
     def process(self, tasks: Any, **kwargs: Any) -> Steps[Any]:
-        """Yield lists of tasks or a `ParallelProcess`, or use `Branches`. A failure is raised at its yield."""
+        """Yield task lists or a `ParallelProcess`, or use `Branches`. A failure is raised at its yield."""

@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from moot.control.branches import Branch, Branches, BranchStep, ParallelProcess, Steps
-from moot.control.task import GenerationTask, StreamGenerationTask, Task, TaskStatus
+from moot.control.task import CallTask, GenerationTask, StreamGenerationTask, Task, TaskStatus
 from moot.control.worker import Worker
 from moot.core.errors import GenerationError, InputError
 
 T = TypeVar("T")
 Workers = Worker | Mapping[Any, Worker]
+_NO_WORKER = Worker()
 
 
 async def drive(
@@ -151,9 +152,10 @@ class _Driver:
         self._wake(child)
 
     def _dispatch(self, task: Task, fiber: _Fiber) -> None:
-        worker = (
-            self._workers if isinstance(self._workers, Worker) else _choose(self._workers, task.worker_tag)
-        )
+        if isinstance(self._workers, Worker):
+            worker = self._workers
+        else:
+            worker = _NO_WORKER if isinstance(task, CallTask) else _choose(self._workers, task.worker_tag)
         task.place = fiber.next_place()
         if task.group is None:
             task.group = self._group
@@ -250,6 +252,9 @@ def _value(tag: Any) -> Any:
 
 
 async def _work(worker: Worker, task: Task) -> None:
+    if isinstance(task, CallTask):
+        task.value = await asyncio.to_thread(task.function)
+        return
     status = await worker.run_task(task)
     if status is TaskStatus.WORKER_NOT_SUPPORTED:
         raise InputError(f"{type(worker).__name__} cannot run a {type(task).__name__}")

@@ -28,10 +28,8 @@ class Job(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """The result. Ctrl-C cancels the work and waits for it to stop; a second Ctrl-C does not wait."""
-        if not self.future.done() and asyncio._get_running_loop() is self._loop:
-            raise GenerationError(
-                "a controller or callback cannot wait for its own LLM: it would never return"
-            )
+        if not self.future.done():
+            _refuse_to_block(self._loop)
         try:
             return self.future.result(timeout)
         except KeyboardInterrupt:
@@ -70,6 +68,9 @@ class LoopThread:
                 raise GenerationError("this LLM has been closed")
             return Job(coroutine, self._loop)
 
+    def refuse_own_thread(self) -> None:
+        _refuse_to_block(self._loop)
+
     def close(self, wait: bool = True) -> None:
         """Cancel every job and end the thread."""
         with self._lock:
@@ -82,3 +83,8 @@ class LoopThread:
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closing.wait())
+
+
+def _refuse_to_block(loop: asyncio.AbstractEventLoop) -> None:
+    if asyncio._get_running_loop() is loop:
+        raise GenerationError("this call would block the event loop that has to answer it: await it instead")

@@ -59,6 +59,14 @@ class RewardTask(Task):
     reward_value: float | None = None
 
 
+@dataclass
+class CallTask(Task):
+    """A slow function, which the driver calls on another thread. It needs no worker."""
+
+    function: Callable[[], Any] = field(kw_only=True)
+    value: Any = None
+
+
 def _setting() -> Any:
     return field(default=None, metadata={"setting": True})
 
@@ -138,6 +146,8 @@ class GenerationTask(Task):
     generation_logits: "torch.Tensor | None" = _output()
     samples: list[CompletionOutput] | None = _output()
     """All `n` samples, when there are several. The fields above describe the first."""
+    reward_value: float | None = _output()
+    """Set by a reward worker that was given the finished task."""
     customized_result_fields: dict[str, Any] = field(default_factory=dict)
     generated_tokens: int = 0
     """Every token generated for this task, to which workers add. Resumed tokens are not counted again."""
@@ -150,7 +160,8 @@ class GenerationTask(Task):
 
     def create_scaffolding_output(self) -> ScaffoldingOutput:
         metadata = self.customized_result_fields or None
-        return ScaffoldingOutput(self.output_str, self.output_tokens, metadata, self.custom_output_params)
+        text = None if self.output_str is None else str(self.output_str)  # Plain, if it was a subclass.
+        return ScaffoldingOutput(text, self.output_tokens, metadata, self.custom_output_params)
 
     @property
     def outputs(self) -> list[CompletionOutput]:

@@ -25,9 +25,9 @@ _LOADING_KEYWORDS = (*EngineOptions.model_fields, *BuildConfig.model_fields, "ma
 class LocalWorker(Worker):
     """Runs generation, streamed and chat tasks on an engine, or on the engine of a `moot.LLM`.
 
-    `max_num_tokens` is the default `max_tokens`, and the other keywords are default sampling settings. A task's
-    own settings come first, then these, then the model's generation config. The engine always uses its own
-    tokenizer; `tokenizer` is only kept as the attribute.
+    `max_num_tokens` is the default `max_tokens`, and the other keywords are default sampling settings. A
+    task's own settings come first, then these, then the model's generation config. The engine always uses its
+    own tokenizer; `tokenizer` is only kept as the attribute.
     """
 
     capabilities = frozenset(Capability)
