@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import re
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,7 +16,21 @@ from moot.core.errors import InputError
 from moot.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 64
-_LONGEST_MESSAGE = 500
+_LONGEST_MESSAGE = 400
+_LONGEST_FORCED_RUN = 2048
+_COMPILE_STACK_BYTES = 512 << 20
+# The default limits on items fail, in mid-sample, an object with 500 optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
+_stack_size_lock = threading.Lock()
+_MESSAGE_NOISE = re.compile(
+    r"^ *(\d+ \|.*|\^+)$|<backtrace>(?s:.*)|<non-verbose/>|^at 1\(8\): |failed to compile JSON schema: ",
+    re.MULTILINE,
+)
+_PLAIN_WORDS = {
+    "NoExtensionBias": "no token can come next",
+    "Unimplemented keys": "unsupported JSON Schema keywords",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf, or a required const tag",
+}
 _SPECIAL_MARK = b"\xff"  # To llguidance, a token that starts with this byte is not text.
 
 
@@ -41,12 +57,7 @@ class Compiler:
             if len(self._compiled) > CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
         if compiled is mine:
-            try:
-                mine.set_result(self._compile(source))
-            except BaseException as error:
-                with self._cache_lock:
-                    self._compiled.pop(source, None)
-                mine.set_exception(error)
+            _start_on_deep_stack(self._fulfil, mine, source)
         return compiled.result().deep_copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,14 +67,20 @@ class Compiler:
     def _pickled_tokenizer(self) -> bytes:
         return pickle.dumps(self.tokenizer)
 
+    def _fulfil(self, compiled: Future[LLMatcher], source: str) -> None:
+        try:
+            compiled.set_result(self._compile(source))
+        except BaseException as error:
+            with self._cache_lock:
+                self._compiled.pop(source, None)
+            compiled.set_exception(error)
+
     def _compile(self, source: str) -> LLMatcher:
         with self._vocabulary_lock:
             if self._vocabulary is None:
                 self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(self)))
         grammar = json.dumps({"grammars": [{"lark_grammar": source}]})
-        matcher = LLMatcher(
-            self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults show only now, and copies inherit the lexer states it builds.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
             raise InputError(f"the constraint cannot be enforced: {brief('; '.join(problems))}")
@@ -72,7 +89,24 @@ class Compiler:
 
 def brief(message: str) -> str:
     """An llguidance message as one short line."""
-    return " ".join(message.split())[:_LONGEST_MESSAGE]
+    message = " ".join(_MESSAGE_NOISE.sub("", message).split())
+    for jargon, plain in _PLAIN_WORDS.items():
+        message = message.replace(jargon, plain)
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} ... {message[-half:]}"
+
+
+def _start_on_deep_stack(work: Callable[..., None], *arguments: Any) -> None:
+    """llguidance recurses along a grammar's references, and overflowing a stack would kill the process.
+
+    The stack is only address space until it is used.
+    """
+    with _stack_size_lock:
+        usual = threading.stack_size(_COMPILE_STACK_BYTES)
+        try:
+            threading.Thread(target=work, args=arguments, name="moot-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
 
 
 @lru_cache(maxsize=4)
@@ -98,7 +132,7 @@ class _Vocabulary:
             self.tokens[token] = _SPECIAL_MARK + (pieces[token] or b"<[%d]>" % token)
         unusable = control_ids | frozenset(range(size, pieces.vocab_size))
         # The same keys are forced in every sample.
-        self._spell = lru_cache(maxsize=4096)(lambda data: pieces.spell(data, unusable))
+        self._spell = lru_cache(maxsize=1024)(lambda data: pieces.spell(data, unusable))
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._spell(data)
+        return self._spell(data[:_LONGEST_FORCED_RUN])  # The rest is forced next time.

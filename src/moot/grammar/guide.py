@@ -44,7 +44,7 @@ class Guide:
 
     @property
     def complete(self) -> bool:
-        """The grammar is satisfied and can take nothing more. With `choice=[""]` that is so from the start."""
+        """The grammar is satisfied and can take nothing more. That can be so from the start."""
         return self._phase is Phase.ANSWERING and self._constraint is not None and self._constraint.complete
 
     def advance(self, token_id: int) -> None:

@@ -4,6 +4,7 @@ llguidance itself refuses the standard keywords and string formats that it lacks
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,10 @@ from urllib.parse import unquote
 from moot.core.errors import InputError
 
 Schema = dict[str, Any]
+
+MAX_REFERENCES = 1000
+LARGEST_NUMBER = 2**53
+"""llguidance holds numbers as doubles, which are exact up to here."""
 
 _IGNORED_BY_LLGUIDANCE = (
     "contentEncoding",
@@ -31,12 +36,28 @@ _HOLDS_SCHEMAS = (
     "oneOf",
 )
 _NAMES_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_INTEGER_FORMAT = re.compile(r"(u?)int(8|16|32|64|)")
+
+# llguidance allows year 0, leap seconds and 29 February of any year, all of which Python refuses.
+_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
+_LEAP_DAY = f"([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29"
+_OTHER_DAY = "0*[1-9][0-9]*-((0[13-9]|1[0-2])-[0-9]{2}|02-([01][0-9]|2[0-8]))"
+_REAL_DATE = f"({_LEAP_DAY}|{_OTHER_DAY})"
+_REAL_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
+_FORMAT_PATTERNS = {
+    "date": f"^{_REAL_DATE}",
+    "time": f"^{_REAL_TIME}",
+    "date-time": f"^{_REAL_DATE}[Tt]{_REAL_TIME}",
+}
 
 
 def enforceable_schema(schema: Schema, *, closed: bool) -> Schema:
     """A copy to compile. With `closed`, objects that list properties take no others unless they say so."""
     schema = copy.deepcopy(schema)
-    for node in _subschemas(schema):
+    nodes = list(_subschemas(schema))
+    if len({str(node["$ref"]) for node in nodes if "$ref" in node}) > MAX_REFERENCES:
+        raise InputError(f"the schema has more than {MAX_REFERENCES} different $ref targets")
+    for node in nodes:
         # Under an older draft's name, llguidance would skip the keywords of newer ones.
         node.pop("$schema", None)
         if node.get("uniqueItems") is False:
@@ -44,6 +65,8 @@ def enforceable_schema(schema: Schema, *, closed: bool) -> Schema:
         if closed and ("properties" in node or "patternProperties" in node):
             node.setdefault("additionalProperties", False)
         _refuse_unenforced(node)
+        _narrow_bounds(node)
+        _tighten_format(node)
     return schema
 
 
@@ -57,6 +80,53 @@ def _refuse_unenforced(node: Schema) -> None:
             "the JSON Schema keyword minProperties cannot be enforced when it asks for more than one "
             "property beyond the required ones, because a key could be repeated"
         )
+    for keyword in ("const", "enum"):
+        if _holds_huge_integer(node.get(keyword)):
+            raise InputError(
+                f"the JSON Schema keyword {keyword} cannot be enforced with an integer past 2**53"
+            )
+
+
+def _holds_huge_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > LARGEST_NUMBER
+
+
+def _narrow_bounds(node: Schema) -> None:
+    """Pull a bound such as int64's in to what is exact. Whatever fits the new bound fits the old."""
+    for keyword, outward in (
+        ("minimum", -1),
+        ("exclusiveMinimum", -1),
+        ("maximum", 1),
+        ("exclusiveMaximum", 1),
+    ):
+        bound = node.get(keyword)
+        if isinstance(bound, int | float) and abs(bound) > LARGEST_NUMBER:
+            if bound * outward < 0:
+                raise InputError(f"the JSON Schema keyword {keyword} cannot be enforced past 2**53")
+            node[keyword] = outward * LARGEST_NUMBER
+
+
+def _tighten_format(node: Schema) -> None:
+    name = node.get("format")
+    if not isinstance(name, str):
+        return
+    extra: Schema
+    if name in _FORMAT_PATTERNS:
+        extra = {"pattern": _FORMAT_PATTERNS[name]}
+    elif sized := _INTEGER_FORMAT.fullmatch(name):
+        values = 2 ** int(sized[2] or 64)
+        least = 0 if sized[1] else -values // 2
+        extra = {"minimum": least, "maximum": least + values - 1}
+        _narrow_bounds(extra)
+    else:
+        # llguidance checks the format only where a string is possible.
+        if node.get("type") in ("integer", "number") and name not in ("float", "double"):
+            raise InputError(f"the JSON Schema format {name} cannot be enforced")
+        return
+    if isinstance(parts := node.setdefault("allOf", []), list):
+        parts.append(extra)
 
 
 def _subschemas(root: Schema) -> Iterator[Schema]:

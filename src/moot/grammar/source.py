@@ -10,6 +10,11 @@ from moot.core.errors import InputError, describe
 from moot.core.structured_params import StructuredOutputsParams
 from moot.grammar.schema import enforceable_schema
 
+MAX_RULES = 1000
+
+_LARK_RULE = re.compile(r"^[ \t]*[?!]*\w", re.MULTILINE)
+# Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
+_INLINE_SCHEMA = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])*/?|(?P<directive>%json\s*)')
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TEMPERATURE_OPTION = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\btemperature[ \t]*=", re.MULTILINE)
 
@@ -25,19 +30,39 @@ def lark_source(constraint: StructuredOutputsParams, *, forcing: bool) -> str:
     elif constraint.grammar is not None:
         source = _from_grammar(constraint.grammar.removeprefix("\ufeff"))
     else:
-        source = _from_schema(constraint)
+        source = "start: " + _from_schema(constraint)
     return source if forcing else source + '\n%llguidance {"no_forcing": true}'
 
 
 def _from_grammar(grammar: str) -> str:
-    if _GBNF_RULE.search(grammar):
+    gbnf_rules = len(_GBNF_RULE.findall(grammar))
+    if (gbnf_rules or len(_LARK_RULE.findall(grammar))) > MAX_RULES:
+        raise InputError(f"the grammar has more than {MAX_RULES} rules")
+    if gbnf_rules:
         try:
             return gbnf_to_lark(grammar)
         except Exception as error:  # The converter raises plain Exception.
             raise InputError(f"the GBNF grammar cannot be read: {describe(error)}") from error
     if _TEMPERATURE_OPTION.search(grammar):
         raise InputError("a grammar rule's temperature option is not supported")
-    return grammar
+    return _with_checked_schemas(grammar)
+
+
+def _with_checked_schemas(lark: str) -> str:
+    """Hold each `%json {...}` in a grammar to the same standard as a schema given alone."""
+    parts = []
+    done = 0
+    for match in _INLINE_SCHEMA.finditer(lark):
+        if match["directive"] and match.start() >= done:
+            try:
+                schema, end = json.JSONDecoder().raw_decode(lark, match.end())
+            except (ValueError, RecursionError) as error:
+                raise InputError(
+                    f"a %json schema in the grammar cannot be read: {describe(error)}"
+                ) from error
+            parts += [lark[done : match.start()], _from_schema(StructuredOutputsParams(json=schema))]
+            done = end
+    return "".join([*parts, lark[done:]])
 
 
 def _from_schema(constraint: StructuredOutputsParams) -> str:
@@ -50,8 +75,10 @@ def _from_schema(constraint: StructuredOutputsParams) -> str:
         # Fixed whitespace leaves the model no choice between values, so that stretch needs no decode steps.
         space = "" if constraint.disable_any_whitespace else " "
         layout = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
-    return "start: %json " + _as_json(schema | {"x-guidance": layout})
+    # With \u escapes, an extra key could spell a listed one, and so dodge that key's schema.
+    layout["json_allowed_escapes"] = 'nrbtf\\"'
+    return "%json " + _as_json(schema | {"x-guidance": layout})
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark refuses a bare DEL.
