@@ -1,0 +1,65 @@
+"""`moot serve`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from moot.cli.flags import ENGINE, MODEL, REPLICAS, VOTE, flags
+from moot.cli.terminal import loading_progress, say
+from moot.core.errors import InputError
+from moot.strategies.options import VoteOptions
+
+_PANEL = "Server"
+
+
+def _option(help: str, **settings: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=_PANEL, **settings)
+
+
+@flags("loading", MODEL, ENGINE, REPLICAS)
+@flags("voting", VOTE, without=("reward", "reward_steps"))
+def serve(
+    source: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a built engine.")
+    ] = None,
+    *,
+    host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, _option("The key that clients must send.", envvar="MOOT_API_KEY")] = None,
+    served_model_name: Annotated[str | None, _option("The model's name in the API. Default: MODEL.")] = None,
+    max_queue: Annotated[int, _option("The most requests in progress; more get a 429.", min=1)] = 1024,
+    max_token_budget: Annotated[
+        int, _option("The largest budget that a vote may ask for.", min=1)
+    ] = 1_000_000,
+    max_body_bytes: Annotated[int, _option("The largest request body.", min=1)] = 4 * 2**20,
+    drain_seconds: Annotated[int, _option("How long requests may go on after SIGTERM.", min=0)] = 120,
+    loading: dict[str, Any],
+    voting: dict[str, Any],
+) -> None:
+    """Serve a model: OpenAI's API, votes for any client, and a page to watch one. Vote flags set defaults."""
+    from moot.api.async_llm import AsyncLLM
+    from moot.server import Limits, create_app
+    from moot.server.run import bind, make_server, run_until_signalled, url_of
+
+    if source is not None and loading.setdefault("model", source) != source:
+        raise InputError("give the model once: as MODEL or as --model")
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise InputError("--api-key cannot be empty, or begin or end with a space")
+    vote_defaults = VoteOptions(**voting)
+    if (budget := vote_defaults.token_budget or 0) > max_token_budget:
+        if "token_budget" in voting:
+            raise InputError(f"--token-budget ({budget}) is above --max-token-budget ({max_token_budget})")
+        vote_defaults = VoteOptions(**voting, token_budget=max_token_budget)
+    limits = Limits(max_body_bytes=max_body_bytes, max_token_budget=max_token_budget, max_queue=max_queue)
+
+    with bind(host, port) as bound:
+        with loading_progress() as progress:
+            llm = AsyncLLM(**loading, progress=progress)
+        with llm:
+            name = served_model_name or loading.get("model") or llm.engine.info.model
+            app = create_app(
+                llm.engine, name=name, api_key=api_key, vote_defaults=vote_defaults, limits=limits
+            )
+            bound.listen()
+            say(f"Serving {name} at {url_of(bound)}")
+            run_until_signalled(make_server(app, drain_seconds), bound)

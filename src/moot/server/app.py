@@ -1,0 +1,155 @@
+"""The routes, and the key that guards them."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from moot.engine.client import EngineClient
+from moot.server.chat import chat
+from moot.server.completions import complete
+from moot.server.errors import ApiError
+from moot.server.limits import Limits
+from moot.server.protocol import ChatBody, CompletionBody
+from moot.server.service import VOTE_SUFFIX, Service
+from moot.server.tokens import detokenize, tokenize
+from moot.server.transport import JobEndpoint, Json, Reply, error_response, json_response
+from moot.server.votes import vote
+from moot.strategies.options import VoteOptions
+
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/page.css": ("page.css", "text/css"),
+    "/page/page.js": ("page.js", "text/javascript"),
+    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_OPEN_PATHS = frozenset({"/health", *_PAGE_FILES})
+
+
+def create_app(
+    engine: EngineClient,
+    *,
+    name: str | None = None,
+    api_key: str | None = None,
+    vote_defaults: VoteOptions | None = None,
+    limits: Limits | None = None,
+) -> FastAPI:
+    """The server as an ASGI application. The engine stays the caller's to close."""
+    service = Service(engine, name or engine.info.model, vote_defaults or VoteOptions(), limits or Limits())
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route, ApiError: _refusal})
+    if api_key is not None:
+        app.add_middleware(_RequireKey, key=api_key)
+    _add_jobs(app, service)
+    _add_status(app, service)
+    for path, (file, media_type) in _PAGE_FILES.items():
+        content = files("moot.server").joinpath("page", file).read_bytes()
+        app.add_route(path, Response(content, headers=_PAGE_HEADERS, media_type=media_type), ["GET"])  # type: ignore[arg-type]
+    return app
+
+
+def _add_jobs(app: FastAPI, service: Service) -> None:
+    jobs = {
+        "/v1/completions": partial(_generate, service, CompletionBody),
+        "/v1/chat/completions": partial(_generate, service, ChatBody),
+        "/tokenize": partial(tokenize, service),
+        "/detokenize": partial(detokenize, service),
+    }
+    for path, job in jobs.items():
+        app.add_route(path, JobEndpoint(job, service.limits), ["POST"])  # type: ignore[arg-type]
+
+
+@asynccontextmanager
+async def _generate(
+    service: Service, kind: type[ChatBody] | type[CompletionBody], fields: Json
+) -> AsyncIterator[Reply]:
+    with service.admission.request():
+        body = kind.model_validate(fields)
+        service.check_model(body.model)
+        service.check_alive()
+        if body.vote is not None or body.model == service.name + VOTE_SUFFIX:
+            job = vote(service, body)
+        elif body.stream_options.include_vote_progress:
+            raise ApiError(400, "include_vote_progress needs a vote", param="stream_options")
+        else:
+            job = chat(service, body) if isinstance(body, ChatBody) else complete(service, body)
+        async with job as reply:
+            yield reply
+
+
+def _add_status(app: FastAPI, service: Service) -> None:
+    info, started = service.engine.info, int(time.time())
+
+    def card(name: str) -> Json:
+        about = {"root": service.name, "parent": None, "max_model_len": info.max_seq_len}
+        return {"id": name, "object": "model", "created": started, "owned_by": "moot"} | about
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card(name) for name in service.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return json_response(card(name or service.name))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/ping", methods=["GET", "POST"])
+    async def health() -> Response:
+        service.check_alive()
+        return Response()
+
+    @app.get("/version")
+    async def moot_version() -> Response:
+        return json_response({"version": version("moot")})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": service.admission.requests})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+    return json_response(refusal.to_json(), error.status_code, dict(error.headers or {}))
+
+
+async def _refusal(request: Request, error: ApiError) -> Response:
+    return error_response(error)
+
+
+class _RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            scope["type"] == "lifespan"
+            or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS
+            or self._has_key(scope)
+        ):
+            return await self._app(scope, receive, send)
+        refusal = ApiError(401, "this server needs its API key, as a Bearer token", code="invalid_api_key")
+        await error_response(refusal)(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and secrets.compare_digest(
+            token.strip().encode("latin-1"), self._key
+        )

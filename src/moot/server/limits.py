@@ -1,0 +1,57 @@
+"""How much one request, and all requests together, may ask for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from moot.server.errors import ApiError
+
+MAX_MESSAGES = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 4 * 2**20
+    max_body_seconds: float = 60.0
+    max_n: int = 128
+    max_request_samples: int = 1024
+    """Prompts times `n`, or a vote's `max_samples`."""
+    max_logprobs: int = 20
+    max_token_budget: int = 1_000_000
+    max_queue: int = 1024
+    """Requests in progress, whether running or waiting."""
+    max_queue_samples: int = 16384
+
+
+class Admission:
+    """Counts the work in progress, and refuses more than the limits allow."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.requests = 0
+        self.samples = 0
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if self.requests >= self._limits.max_queue:
+            raise ApiError(429, f"the queue is full: {self.requests} requests are in progress")
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    @contextmanager
+    def room_for(self, samples: int) -> Iterator[None]:
+        if self.samples + samples > self._limits.max_queue_samples:
+            raise ApiError(429, f"the queue is full: {self.samples} samples are in progress")
+        self.samples += samples
+        try:
+            yield
+        finally:
+            self.samples -= samples
+
+
+def check_at_most(name: str, value: int | None, limit: int) -> None:
+    if value is not None and value > limit:
+        raise ApiError(400, f"{name} is {value}, and this server's limit is {limit}", param=name)

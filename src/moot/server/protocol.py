@@ -1,0 +1,305 @@
+"""Request bodies: OpenAI's fields, vLLM's extras and Moot's `vote`."""
+
+import functools
+import logging
+from itertools import islice
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from moot.core.sampling_params import MAX_LISTED_IDS
+from moot.core.structured_params import StructuredOutputsParams
+from moot.server.errors import ApiError
+from moot.server.limits import MAX_MESSAGES
+
+logger = logging.getLogger("moot.server")
+
+_NO_TOOLS = "tool calls are not supported"
+_NO_CODE = "a request cannot name files, processors or templates to run"
+_REFUSED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    # Why the field is refused, and the values of it that ask for nothing.
+    "tools": (_NO_TOOLS, ([],)),
+    "functions": (_NO_TOOLS, ([],)),
+    "tool_choice": (_NO_TOOLS, ("none", "auto")),
+    "function_call": (_NO_TOOLS, ("none", "auto")),
+    "web_search_options": (_NO_TOOLS, ()),
+    "audio": ("only text is supported", ()),
+    "modalities": ("only text is supported", (["text"],)),
+    "prompt_embeds": ("prompt embeddings are not accepted over HTTP", ()),
+    "chat_template": (_NO_CODE, ()),
+    "logits_processors": (_NO_CODE, ([],)),
+    "lora_request": (_NO_CODE, ()),
+    "suffix": ("filling in the middle is not supported", ("",)),
+    "best_of": ("use n, or vote with the best-of-n strategy", (1,)),
+    "priority": ("requests take turns, without priorities", (0,)),
+    "cache_salt": ("all requests share one prefix cache", ()),
+    "logprob_token_ids": ("only the sampled and the most likely tokens are scored", ([],)),
+    "structural_tag": ("write the tags as a Lark grammar", ()),
+}
+_WITHOUT_EFFECT = frozenset(
+    [
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "parallel_tool_calls",
+    ]
+)
+_OLDER_CONSTRAINTS = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_MOST_FIELDS = 256
+
+Settings = Annotated[dict[str, Any], Field(max_length=_MOST_FIELDS)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    """null means a field's default. Unknown fields are ignored, as vLLM does, and logged."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if len(body) > _MOST_FIELDS:
+            raise ApiError(400, f"the body has more than {_MOST_FIELDS} fields")
+        given = {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
+        unknown = given.keys() - cls.model_fields.keys() - _WITHOUT_EFFECT
+        for name in sorted(unknown & _REFUSED.keys()):
+            reason, harmless = _REFUSED[name]
+            if given[name] not in harmless:
+                raise ApiError(400, f"{name}: {reason}", param=name, code="unsupported_parameter")
+        for name in islice(unknown - _REFUSED.keys(), 8):
+            _log_unknown(name[:64])
+        return given
+
+
+@functools.lru_cache(maxsize=1024)
+def _log_unknown(name: str) -> None:
+    logger.warning("A request has the unknown field %r, which is ignored", name)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_vote_progress: bool | None = None
+
+
+class JsonSchemaFormat(BaseModel):
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class SamplingFields(Body):
+    """The fields that go to `SamplingParams` under their own names. It checks their values."""
+
+    n: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    seed: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    min_tokens: Any = None
+    stop: Any = None
+    stop_token_ids: Any = None
+    include_stop_str_in_output: Any = None
+    ignore_eos: Any = None
+    skip_special_tokens: Any = None
+    spaces_between_special_tokens: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=MAX_LISTED_IDS)] | None = None
+    repetition_detection: Settings | None = None
+    thinking_token_budget: Any = None
+
+    def sampling(self) -> dict[str, Any]:
+        stated = self.model_fields_set.intersection(SamplingFields.model_fields)
+        return {name: getattr(self, name) for name in stated - {"model"}}
+
+
+class GenerationBody(SamplingFields):
+    max_tokens: int | None = Field(None, ge=0)
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    stream_interval: int | None = Field(None, ge=1)
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0)
+    vllm_xargs: Settings | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    request_id: str | None = Field(None, max_length=256)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: Settings | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_whitespace_pattern: Any = None
+    vote: Settings | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.stream and any(vars(self.stream_options).values()):
+            raise ValueError("stream_options needs stream")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        if self.length_penalty != 1 and not self.use_beam_search:
+            raise ValueError("length_penalty needs use_beam_search")
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens must be -1 or at least 1")
+        return self
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        """The one constraint that `response_format`, `structured_outputs` and `guided_*` state together."""
+        stated = [*(self.structured_outputs or {}).items()]
+        stated += [(name, getattr(self, f"guided_{name}")) for name in _OLDER_CONSTRAINTS]
+        if (form := self.response_format) is not None and form.type == "json_object":
+            stated.append(("json_object", True))
+        elif form is not None and form.type == "json_schema":
+            if form.json_schema is None:
+                raise ApiError(400, "response_format needs json_schema.schema", param="response_format")
+            stated.append(("json", form.json_schema.json_schema))
+        fields: dict[str, Any] = {}
+        for name, value in stated:
+            if value is not None and fields.setdefault(name, value) != value:
+                raise ApiError(400, f"the request states two different {name} constraints")
+        choices = fields.get("choice")
+        if isinstance(choices, list) and not all(isinstance(choice, str) for choice in choices):
+            raise ApiError(400, "choice must be a list of strings")
+        return StructuredOutputsParams(**fields) if fields else None
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    logprobs: int | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[str] | list[list[int]]:
+        prompt = self.prompt
+        batch = prompt if isinstance(prompt, list) and prompt and not _is_id(prompt[0]) else [prompt]
+        if all(isinstance(one, str) for one in batch):
+            return batch
+        if all(isinstance(one, list) and all(map(_is_id, one)) for one in batch):
+            return batch
+        raise ApiError(400, "prompt must be text, token ids, or a list of either", param="prompt")
+
+
+def _is_id(value: Any) -> bool:
+    return type(value) is int
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_tools(cls, message: Any) -> Any:
+        if isinstance(message, dict):
+            if message.get("role") in ("tool", "function") or message.get("tool_calls"):
+                raise ApiError(400, f"messages: {_NO_TOOLS}", param="messages")
+            if message.get("content") is None and message.get("role") != "assistant":
+                raise ValueError("a message needs a role and a content")
+        return message
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if isinstance(content, list):
+            return "\n".join(map(_part_text, content))
+        return "" if content is None else content
+
+    def for_template(self) -> dict[str, Any]:
+        role = "system" if self.role == "developer" else self.role
+        optional = {"name": self.name, "reasoning_content": self.reasoning or self.reasoning_content}
+        return {"role": role, "content": self.content} | {k: v for k, v in optional.items() if v is not None}
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, dict) and (kind := part.get("type", "text")) not in (
+        "text",
+        "input_text",
+        "output_text",
+    ):
+        raise ValueError(f"a content part of type {kind!r} is not supported, only text")
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise ValueError('a content part needs a "text" string')
+    return text
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: Settings = {}
+    documents: Annotated[list[dict[str, str]], Field(fail_fast=True)] | None = None
+    reasoning_effort: str | None = Field(None, max_length=16)
+
+    def template_variables(self) -> dict[str, Any]:
+        check_template_variables(self.chat_template_kwargs)
+        variables: dict[str, Any] = {} if self.documents is None else {"documents": self.documents}
+        if (effort := self.reasoning_effort) is not None:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | self.chat_template_kwargs
+
+
+def check_template_variables(variables: dict[str, Any]) -> None:
+    """These names are the renderer's own arguments, and one of them is a template to run."""
+    for name in (
+        "chat_template",
+        "tools",
+        "add_generation_prompt",
+        "continue_final_message",
+        "messages",
+        "self",
+    ):
+        if name in variables:
+            raise ApiError(400, f"chat_template_kwargs cannot set {name}", param="chat_template_kwargs")
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    include_reasoning: bool = True
+
+    @model_validator(mode="after")
+    def _check_chat(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self
+
+
+class TokenizeTextBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatBody(Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds

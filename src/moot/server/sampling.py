@@ -1,0 +1,60 @@
+"""From a request's fields to the engine's parameters."""
+
+from typing import Any
+
+from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from moot.server.errors import ApiError
+from moot.server.limits import check_at_most
+from moot.server.protocol import GenerationBody
+from moot.server.service import Service
+
+_FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_BEAM_FIELDS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+_NEUTRAL = SamplingParams()
+
+
+def sampling_params(service: Service, body: GenerationBody, **route_fields: Any) -> SamplingParams:
+    """The request's settings over the model's own. `route_fields` are those that the routes spell differently."""
+    defaults = service.engine.info.sampling_defaults
+    fields = {name: defaults[name] for name in _FROM_THE_MODEL if name in defaults} | body.sampling()
+    # A reply that is not streamed needs only its first token, for the metrics, and then the rest.
+    interval = body.stream_interval if body.stream else service.engine.info.max_seq_len
+    fields |= {
+        "prompt_logprobs": body.prompt_logprobs,
+        "structured_outputs": body.constraint(),
+        "extra_args": body.vllm_xargs,
+        "output_kind": RequestOutputKind.DELTA,
+        "stream_interval": interval,
+    }
+    if body.use_beam_search:  # `n` is the width, and beams have no temperature.
+        fields["temperature"] = 1.0
+    params = SamplingParams.from_optional(**fields | route_fields)
+    limits = service.limits
+    check_at_most("n", params.n, limits.max_n)
+    check_at_most("logprobs", params.logprobs, limits.max_logprobs)
+    check_at_most("prompt_logprobs", params.prompt_logprobs, limits.max_logprobs)
+    return params
+
+
+def beam_params(service: Service, body: GenerationBody, params: SamplingParams) -> BeamSearchParams:
+    refuse_settings(body, {"n", "temperature", "seed", *_BEAM_FIELDS}, "beam search")
+    if body.temperature not in (None, 0, 1):
+        raise ApiError(400, "temperature cannot be used with beam search", param="temperature")
+    return BeamSearchParams(
+        params.n,
+        params.max_tokens or service.engine.info.max_seq_len,
+        length_penalty=body.length_penalty,
+        structured_outputs=params.structured_outputs,
+        **{name: getattr(params, name) for name in _BEAM_FIELDS},
+    )
+
+
+def changed_settings(body: GenerationBody) -> dict[str, Any]:
+    """The stated settings that ask for something. Many clients state every default."""
+    stated = body.sampling().items()
+    return {name: value for name, value in stated if value not in (getattr(_NEUTRAL, name), [], {})}
+
+
+def refuse_settings(body: GenerationBody, honoured: set[str], feature: str) -> None:
+    if refused := changed_settings(body).keys() - honoured:
+        raise ApiError(400, f"{min(refused)} cannot be used with {feature}", param=min(refused))

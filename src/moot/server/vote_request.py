@@ -1,0 +1,125 @@
+"""What a request asks of a vote, checked before any token is spent."""
+
+from dataclasses import dataclass
+
+from moot.control import Worker
+from moot.core.sampling_params import SamplingParams
+from moot.core.structured_params import StructuredOutputsParams
+from moot.server.errors import ApiError
+from moot.server.limits import check_at_most
+from moot.server.prompts import MAX_CHARS_PER_TOKEN, prepare
+from moot.server.protocol import ChatBody, CompletionBody, check_template_variables
+from moot.server.sampling import changed_settings, refuse_settings
+from moot.server.service import Service
+from moot.server.transport import Json
+from moot.strategies.options import QUESTION_SLOT, READ_ONLY_BY, VoteOptions
+from moot.strategies.prompt import opening_task
+from moot.strategies.registry import make_controller
+from moot.workers.local import LocalWorker
+
+_VOTE_SETTINGS = ("temperature", "top_p", "top_k", "seed")
+_SAMPLE_SETTINGS = ("stop", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words")
+_NOT_OVER_HTTP = ("extractor", "comparison", "reward_steps")
+_NOT_IN_A_VOTE = (
+    *("echo", "use_beam_search", "logprobs", "prompt_logprobs", "return_token_ids", "vllm_xargs"),
+    *("truncate_prompt_tokens", "continue_final_message"),
+)
+_ANSWER_FORMS = ("choices", "regex", "json_schema")
+_CHAT_ONLY = ("system", "prompt_template", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class VoteRequest:
+    question: list[Json] | list[int]
+    prompt: str
+    """The prompt's text, as the model will see it."""
+    options: VoteOptions
+    sampling: Json
+    """The settings of every sample that `options` has no field for."""
+    answer_only: bool
+    """The request constrains its reply, so the reply is the answer and the sample is its reasoning."""
+
+
+def read_vote(service: Service, body: ChatBody | CompletionBody) -> VoteRequest:
+    engine = service.engine
+    for name in _NOT_IN_A_VOTE:
+        if (value := getattr(body, name, None)) is not None and value is not False:
+            raise ApiError(400, f"{name} cannot be used with a vote", param=name)
+    refuse_settings(body, {*_VOTE_SETTINGS, *_SAMPLE_SETTINGS, "thinking_token_budget"}, "a vote")
+    params = SamplingParams.from_optional(**body.sampling())
+    sampling = {name: getattr(params, name) for name in changed_settings(body) if name in _SAMPLE_SETTINGS}
+    constraint = body.constraint()
+    options = _options(service, body, params, constraint)
+
+    question: list[Json] | list[int]
+    if isinstance(body, ChatBody):
+        if body.add_generation_prompt is False or body.add_special_tokens:
+            raise ApiError(400, "add_generation_prompt and add_special_tokens cannot be changed in a vote")
+        question = [message.for_template() for message in body.messages]
+        repeats = (options.prompt_template or QUESTION_SLOT).count(QUESTION_SLOT)
+        characters = repeats * len(body.messages[-1].content)
+        check_at_most("the question's length", characters, engine.info.max_seq_len * MAX_CHARS_PER_TOKEN)
+        messages = opening_task(question, options, Worker()).chat_messages()
+        prompt = engine.tokenizer.render_chat(messages, **options.chat_template_kwargs or {})
+        token_ids = prepare(engine, prompt, body, None).token_ids
+    else:
+        if len(prompts := body.prompts()) > 1:
+            raise ApiError(400, "a vote takes one prompt", param="prompt")
+        question = token_ids = prepare(engine, prompts[0], body, None).token_ids
+        prompt = ""
+
+    # A stream cannot be refused once it has begun, so what would fail later is tried here.
+    make_controller(question, options, worker_traits=LocalWorker(engine))
+    if options.constraint is not None or sampling:
+        service.check_with_engine(
+            token_ids, SamplingParams(structured_outputs=options.constraint, **sampling)
+        )
+    return VoteRequest(question, prompt, options, sampling, answer_only=constraint is not None)
+
+
+def _options(
+    service: Service,
+    body: ChatBody | CompletionBody,
+    params: SamplingParams,
+    constraint: StructuredOutputsParams | None,
+) -> VoteOptions:
+    """The `vote` object over the body's own fields, over the server's defaults."""
+    asked = {"json_schema" if name == "schema" else name: value for name, value in (body.vote or {}).items()}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if asked.keys() & _NOT_OVER_HTTP or asked.get("reward", "certainty") != "certainty":
+        raise ApiError(400, "vote: a request cannot name a reward model or code to run", param="vote")
+    if isinstance(asked.get("choices"), list):
+        check_at_most("the number of choices", len(asked["choices"]), 1024)
+    if constraint is not None:
+        if asked.keys() & _ANSWER_FORMS:
+            raise ApiError(400, "the request states the answer's form twice", param="vote")
+        asked |= _answer_form(constraint)
+
+    stated = {name: getattr(params, name) for name in _VOTE_SETTINGS if getattr(body, name) is not None}
+    stated |= {"max_tokens": body.max_tokens, "max_thinking_tokens": params.thinking_token_budget}
+    defaults = service.vote_defaults.model_dump(exclude_unset=True, by_alias=False)
+    dropped: list[str] = [*_ANSWER_FORMS] if asked.keys() & _ANSWER_FORMS else []
+    if isinstance(body, ChatBody):
+        stated["chat_template_kwargs"] = body.template_variables() or None
+        dropped += ["system"] if body.messages[0].role in ("system", "developer") else []
+    else:
+        dropped += _CHAT_ONLY
+    strategy = asked.get("strategy", service.vote_defaults.strategy)
+    dropped += [name for name, readers in READ_ONLY_BY.items() if strategy not in readers]
+    settings = {name: value for name, value in defaults.items() if name not in dropped}
+    options = VoteOptions(**settings | {name: v for name, v in stated.items() if v is not None} | asked)
+
+    check_template_variables(options.chat_template_kwargs or {})
+    check_at_most("token_budget", options.token_budget, service.limits.max_token_budget)
+    check_at_most("max_samples", options.max_samples, service.limits.max_request_samples)
+    if options.strategy == "rounds":  # It passes its budget by up to a round.
+        check_at_most("round_size", options.round_size, service.limits.max_n)
+    return options
+
+
+def _answer_form(constraint: StructuredOutputsParams) -> Json:
+    shaped = constraint.whitespace_pattern or constraint.disable_any_whitespace
+    if constraint.grammar is not None or shaped or constraint.disable_additional_properties:
+        raise ApiError(400, "a vote's answer can be held to choices, a regex or a plain schema", param="vote")
+    schema = {"type": "object"} if constraint.json_object else constraint.json
+    return {"choices": constraint.choice, "regex": constraint.regex, "json_schema": schema}

@@ -1,0 +1,124 @@
+"""A vote as an ordinary reply: the winning sample, with the tally in the extra field `vote`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from moot.api.async_llm import AsyncLLM
+from moot.server.chat import message
+from moot.server.generation import KEEP_ALIVE_SECONDS
+from moot.server.protocol import ChatBody, CompletionBody
+from moot.server.reasoning import ReasoningSplitter, starts_in_thinking, thinking_markers
+from moot.server.replies import Envelope, usage
+from moot.server.service import Service
+from moot.server.transport import Events, Json, Reply
+from moot.server.vote_request import VoteRequest, read_vote
+from moot.strategies.result import STOP_REASONS, Sample, VoteResult
+from moot.workers.local import LocalWorker
+
+
+@asynccontextmanager
+async def vote(service: Service, body: ChatBody | CompletionBody) -> AsyncIterator[Reply]:
+    request = await asyncio.to_thread(read_vote, service, body)
+    with service.admission.room_for(request.options.max_samples):
+        running = _RunningVote(service, body, request)
+        try:
+            yield running.events() if body.stream else running.reply(await running.task)
+        finally:
+            if running.task.cancel():
+                await asyncio.wait([running.task])
+
+
+class _RunningVote:
+    def __init__(self, service: Service, body: ChatBody | CompletionBody, request: VoteRequest) -> None:
+        self._service, self._body, self._request = service, body, request
+        self._envelope = Envelope(service, body)
+        self._changed = asyncio.Event()
+        self._latest: VoteResult | None = None
+        self._sent: dict[int, Json] = {}
+        self.task = asyncio.create_task(self._vote())
+
+    def reply(self, result: VoteResult) -> Json:
+        spent = usage(result.prompt_tokens, result.tokens_used)
+        return self._envelope.around([self._choice(result)], usage=spent, vote=result.to_json())
+
+    async def events(self) -> Events:
+        options, envelope = self._body.stream_options, self._envelope
+        yield []
+        while not self.task.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    await self._changed.wait()
+            self._changed.clear()
+            latest, self._latest = self._latest, None
+            yield [] if latest is None else [envelope.around([], vote_progress=self._progress(latest))]
+        result = self.task.result()
+        if options.include_vote_progress:
+            yield [envelope.around([], vote_progress=self._progress(result))]
+        reply = self.reply(result)
+        spent = reply["usage"] if options.continuous_usage_stats else reply.pop("usage")
+        yield [reply, envelope.around([], usage=spent)] if options.include_usage else [reply]
+
+    async def _vote(self) -> VoteResult:
+        service, request = self._service, self._request
+        worker = LocalWorker(service.engine, max_num_tokens=None, temperature=None, **request.sampling)
+        watched = self._body.stream_options.include_vote_progress
+        try:
+            result = await AsyncLLM(engine=service.engine, worker=worker).vote(
+                request.question, request.options, on_progress=self._show if watched else None
+            )
+        finally:
+            self._changed.set()
+        service.metrics.count_vote(result.stop_reason)
+        service.metrics.vote_tokens.observe(result.tokens_used)
+        service.metrics.vote_samples.observe(len(result.samples))
+        return result
+
+    def _show(self, so_far: VoteResult) -> None:
+        self._latest = so_far
+        self._changed.set()
+
+    def _choice(self, result: VoteResult) -> Json:
+        body, text = self._body, result.text
+        winner = next((sample for sample in result.samples if sample.text == text), None)
+        whole = result.answer is not None or (winner is not None and winner.finish_reason == "stop")
+        choice = {"index": 0, "logprobs": None, "finish_reason": "stop" if whole else "length"}
+        if self._request.answer_only:
+            reasoning, content = text, result.answer or ""
+        elif isinstance(body, ChatBody):
+            markers = thinking_markers(self._service.engine.tokenizer)
+            splitter = ReasoningSplitter(markers, starts_in_thinking(markers, self._request.prompt))
+            reasoning, content = splitter.split(text, last=True)
+        else:
+            reasoning, content = "", text
+        if isinstance(body, CompletionBody):
+            return choice | {"text": content}
+        return choice | {"delta" if body.stream else "message": message(body, reasoning, content, first=True)}
+
+    def _progress(self, so_far: VoteResult) -> Json:
+        """The vote's state, with only the samples that have changed and only their new text."""
+        changes = (self._change(index, sample) for index, sample in enumerate(so_far.samples))
+        return {
+            "samples": [change for change in changes if change is not None],
+            "tally": list(so_far.votes.items()),  # As pairs, because JavaScript reorders an object's keys.
+            "answer": so_far.answer,
+            "certainty": so_far.certainty,
+            "tokens_used": so_far.tokens_used,
+            "stop_reason": so_far.stop_reason,
+            "why": STOP_REASONS[so_far.stop_reason],
+            "seed": str(so_far.seed),  # As text, because JavaScript rounds large numbers.
+        }
+
+    def _change(self, index: int, sample: Sample) -> Json | None:
+        before, now = self._sent.get(index, {"text": ""}), sample.to_json()
+        if now == before:
+            return None
+        self._sent[index] = now
+        restart = not sample.text.startswith(before["text"])
+        state: dict[str, Any] = {name: value for name, value in now.items() if name != "text"}
+        return state | {
+            "index": index,
+            "restart": restart,
+            "new_text": sample.text.removeprefix(before["text"]),
+        }
