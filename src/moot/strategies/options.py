@@ -31,6 +31,11 @@ READ_ONLY_BY: dict[str, tuple[StrategyName, ...]] = {
     "reward_steps": ("best-of-n",),
 }
 """The settings that only some strategies read. Changing one for another strategy is refused."""
+REPLAYABLE_SETTINGS = (
+    *("strategy", "seed", "token_budget", "max_samples", "max_tokens"),
+    *("lead", "spare", "threshold", "round_size", "comparison"),
+)
+"""The other settings change what a model writes, which a recording cannot follow."""
 
 Count = Annotated[int, Field(ge=1, le=MAX_VOTE_SAMPLES)]
 

@@ -1,0 +1,102 @@
+"""Reads recorded samples: a run file, or lines of `gold_answer` and `[answer, tokens]` pairs."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moot.core.errors import InputError, describe
+from moot.core.outputs import FinishReason
+from moot.evaluation.rows import read_rows
+from moot.evaluation.run_file import RunFile, is_run_file
+from moot.strategies.answer_format import ConstrainedFormat, answer_format
+from moot.strategies.options import VoteOptions
+from moot.workers.recorded import RecordedSample
+
+MAX_SAMPLE_TOKENS = 2**31
+_NO_ANSWER = ("", "unextractable")
+_ENDINGS: dict[str, FinishReason] = {
+    "stop": "stop",
+    "stable": "stop",
+    "length": "length",
+    "repetition": "repetition",
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One question's samples. The text of each is only its answer, or empty if it gave none."""
+
+    gold: str | None
+    samples: list[RecordedSample]
+    exact: bool = False
+    """The answers were constrained, so only equal strings are the same answer."""
+
+
+def read_recordings(path: str | Path, encoding: str = "utf-8") -> list[Recording]:
+    path = Path(path)
+    recordings = list(_from_run(RunFile(path)) if is_run_file(path) else _from_pairs(path, encoding))
+    if not any(recording.samples for recording in recordings):
+        raise InputError(f"{path} holds no recorded samples")
+    return recordings
+
+
+def _from_run(run: RunFile) -> Iterator[Recording]:
+    """Answers are read afresh from the texts. Samples that the vote cancelled have none to read."""
+    try:
+        kind = {name: run.header.settings.get(name) for name in ("choices", "regex", "schema")}
+        reader = answer_format(VoteOptions.model_validate(kind))
+    except ValueError as error:
+        raise InputError(f"{run.path}, line 1: {describe(error)}") from error
+    for record in run:
+        samples = [
+            RecordedSample(reader.read(sample.text, ending == "stop").answer or "", sample.tokens, ending)
+            for sample in (record.result.samples if record.result else ())
+            if sample.tokens and (ending := _ENDINGS.get(sample.finish_reason))
+        ]
+        yield Recording(record.gold, samples, isinstance(reader, ConstrainedFormat))
+
+
+def _from_pairs(path: Path, encoding: str) -> Iterator[Recording]:
+    for row in read_rows(path, encoding, lambda cells: 0, "all_answers"):
+        try:
+            yield _recording(row.value)
+        except ValueError as error:
+            raise InputError(f"{path}, line {row.line}: {error}") from error
+
+
+def _recording(value: Any) -> Recording:
+    named = value.items() if isinstance(value, dict) else ()
+    fields = {"_".join(name.casefold().split()): field for name, field in named}
+    pairs = fields.get("all_answers")
+    if not isinstance(pairs, list):
+        raise ValueError('expected a run file, or an object with "all_answers": [[answer, tokens], ...]')
+    samples = []
+    for pair in pairs:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError(f"{_shown(pair)} in all_answers is not an [answer, tokens] pair")
+        answer = _answer(pair[0])
+        if tokens := _count(pair[1]):
+            samples.append(RecordedSample("" if answer.casefold() in _NO_ANSWER else answer, tokens))
+    return Recording(_answer(fields.get("gold_answer")) or None, samples)
+
+
+def _answer(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _count(value: Any) -> int:
+    if value is None or value == "":
+        return 0
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
+    if type(value) not in (int, float) or not 0 <= value <= MAX_SAMPLE_TOKENS or value != int(value):
+        raise ValueError(f"{_shown(value)} is not a count of tokens")
+    return int(value)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:60]

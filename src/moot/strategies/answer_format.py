@@ -1,0 +1,107 @@
+"""How a sample is asked for its answer, and how the answer is read from its text."""
+
+import re
+from typing import Any, NamedTuple
+
+from moot.answers import find_answer, json_key, match_choice
+from moot.strategies.options import Extractor, VoteOptions
+
+BOXED_PHRASE = "\n\nSo the final answer is \\boxed{"
+PLAIN_PHRASE = "\n\nFinal answer:\n"
+
+
+class Reading(NamedTuple):
+    answer: str | None
+    clear: bool
+    """False if asking the sample would be better than trusting `answer`."""
+
+
+class AnswerFormat:
+    """Free text, in which `moot.answers` finds the answer."""
+
+    phrase = BOXED_PHRASE
+    """Appended to a sample to make it answer."""
+    tokens = 32
+    """Held back for each sample's forced answer."""
+    most_tokens = 32
+    """What a forced answer may take if the budget has them to spare."""
+    settings: dict[str, Any] = {"stop": ["\n"]}
+
+    def read(self, text: str, finished: bool) -> Reading:
+        found = find_answer(text, finished=finished)
+        if found is None or not (found.stated or finished):
+            return Reading(None, False)
+        return Reading(found.answer, found.stated)
+
+    def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
+        """The phrase with the model's reply to it, as the sample's text will show them, and the answer."""
+        reply = _inside_box(reply)
+        text = f"{self.phrase}{reply}}}"
+        return text, self.read(text, True).answer if reply.strip() else None
+
+
+class ExtractorFormat(AnswerFormat):
+    """The user's extractor has the last word: a sample is never asked for a box that it may not read."""
+
+    def __init__(self, extractor: Extractor) -> None:
+        self._extractor = extractor
+
+    def read(self, text: str, finished: bool) -> Reading:
+        return Reading(_extract(self._extractor, text), True)
+
+
+class ConstrainedFormat(AnswerFormat):
+    """Free reasoning, then an answer that is generated under the constraint."""
+
+    phrase = PLAIN_PHRASE
+
+    def __init__(self, options: VoteOptions) -> None:
+        self._options = options
+        self.settings = {"structured_outputs": options.constraint}
+        if options.choices is not None:
+            self.tokens = self.most_tokens = 1 + max(len(choice.encode()) for choice in options.choices)
+        else:
+            self.tokens, self.most_tokens = (64, 512) if options.regex else (256, 4096)
+
+    def read(self, text: str, finished: bool) -> Reading:
+        _, asked, reply = text.rpartition(self.phrase)
+        if asked:  # A recorded sample, which has been asked already.
+            return Reading(self.complete(reply, True)[1], False)
+        found = find_answer(text, finished=finished) if self._options.choices else None
+        if found is None or not found.stated:
+            return Reading(None, False)
+        choice = match_choice(found.answer, self._options.choices or ())
+        return Reading(self._value(choice), choice is not None)
+
+    def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
+        if self._options.json_schema is not None:
+            answer = json_key(reply)
+        elif self._options.choices is not None:
+            answer = reply if reply in self._options.choices else None
+        else:
+            answer = reply if finished else None
+        return "" if answer is None else self.phrase + reply, self._value(answer)
+
+    def _value(self, answer: str | None) -> str | None:
+        extractor = self._options.extractor
+        return answer if answer is None or extractor is None else _extract(extractor, answer)
+
+
+def answer_format(options: VoteOptions) -> AnswerFormat:
+    if (options.choices, options.regex, options.json_schema) != (None, None, None):
+        return ConstrainedFormat(options)
+    return AnswerFormat() if options.extractor is None else ExtractorFormat(options.extractor)
+
+
+def _extract(extractor: Extractor, text: str) -> str | None:
+    answer = extractor(text)
+    return None if answer is None else str(answer) or None
+
+
+def _inside_box(reply: str) -> str:
+    depth = 0
+    for brace in re.finditer(r"\\.|[{}]", reply):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth < 0:
+            return reply[: brace.start()]
+    return reply

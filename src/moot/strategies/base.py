@@ -1,0 +1,285 @@
+"""The loop that every strategy shares. A strategy says how many samples it wants and when it has enough."""
+
+import copy
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from moot.control import Capability, Controller, GenerationTask, Steps, Worker
+from moot.core.errors import InputError
+from moot.core.seeds import random_seed
+from moot.strategies.answer_format import ConstrainedFormat, answer_format
+from moot.strategies.budget import UNLIMITED, Budget
+from moot.strategies.draft import TURN, Brief, Draft, Life
+from moot.strategies.options import VoteOptions
+from moot.strategies.pool import BudgetPool
+from moot.strategies.prompt import Question, opening_task
+from moot.strategies.result import Sample, SampleEnd, StopReason, VoteResult
+from moot.strategies.tally import Tally
+from moot.strategies.timeline import Leg, Timeline
+
+PROGRESS_SECONDS = 0.1
+GRACE_SECONDS = 1.0
+"""How long past its deadline a vote that has no answer at all waits for a forced one."""
+CERTAINTY_PRIOR = 0.25
+"""Imaginary samples for the winner, and as many against it."""
+
+
+class VoteController(Controller):
+    """One vote on one question. Drive `run`; `snapshot` gives the vote so far at any moment."""
+
+    def __init__(
+        self,
+        question: Question,
+        options: VoteOptions,
+        worker: Worker,
+        *,
+        pool: BudgetPool | None = None,
+        held: Sequence[Sample] = (),
+        on_progress: Callable[[VoteResult], None] | None = None,
+    ) -> None:
+        self.question, self.options, self.worker = question, options, worker
+        self.format = answer_format(options)
+        self._check_worker()
+        self.opening = opening_task(question, options, worker)
+        self.opening.listener = self._report
+        self.seed = random_seed() if options.seed is None else options.seed
+        self.tally = Tally(options.comparison, exact=isinstance(self.format, ConstrainedFormat))
+        self.counted: list[Sample] = []
+        """The samples that have ended, in the order of their ends."""
+        self.counted_tokens = 0
+        self._pool, self._on_progress = pool, on_progress
+        self._held = [copy.copy(sample) for sample in held]
+        self._samples: list[Sample | Draft] = list(self._held)
+        self._lives: dict[Draft, Life[Sample]] = {}
+        self._paused: list[Draft] = []
+        self._timeline: Timeline[Draft] = Timeline()
+        self._longest = max((sample.tokens for sample in held), default=0)
+        self._prompt_tokens = 0
+        self._reported = 0.0
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set up the strategy's own state, and refuse a worker that lacks what it needs."""
+
+    @abstractmethod
+    def wanted(self) -> int:
+        """How many unfinished samples should be running now. 0 ends the vote."""
+
+    def verdict(self) -> StopReason | None:
+        """Why the vote should end now, if it should. `run` sees to the limits on samples and tokens."""
+        return None
+
+    def next_check(self, draft: Draft) -> int:
+        """The length at which `inspect` should see the sample."""
+        return UNLIMITED
+
+    def inspect(self, draft: Draft) -> Life[SampleEnd | None]:
+        """End a sample early by returning a reason."""
+        yield from ()
+        return None
+
+    def draw(self, draft: Draft) -> Life[Sample]:
+        """One sample, ready to be counted."""
+        return draft.live()
+
+    def count(self, sample: Sample) -> Steps[None]:
+        yield from self.tally.add(sample)
+        self.counted.append(sample)
+        self.counted_tokens += sample.tokens
+
+    def winner(self) -> Sample | None:
+        standings = self.tally.standings()
+        return max(standings[0].samples, key=lambda s: (s.weight, not s.forced)) if standings else None
+
+    def open_budget(self, pool: BudgetPool | None, spent: int) -> Budget:
+        can_ask = Capability.CONTINUATION in self.worker.capabilities
+        return Budget(self.options.token_budget, pool, spent, self.format.tokens if can_ask else 0)
+
+    @property
+    def typical(self) -> float:
+        """The mean tokens of the samples that have ended."""
+        return self.counted_tokens / max(1, len(self.counted))
+
+    def run(self) -> Steps[VoteResult]:
+        self.budget = self.open_budget(self._pool, sum(sample.tokens for sample in self._held))
+        settings = self.opening, self.options, self.worker, self.format, self.budget, self.seed
+        self._brief = Brief(*settings, self.next_check, self.inspect)
+        try:
+            for sample in self._held:
+                if sample.finish_reason != "cancelled":
+                    yield from self.count(sample)
+            return self.snapshot((yield from self._vote()))
+        finally:
+            for draft in self._lives:
+                draft.release()
+            self.budget.close()
+
+    def snapshot(self, stop_reason: StopReason = "running") -> VoteResult:
+        samples = [entry.so_far() if isinstance(entry, Draft) else entry for entry in self._samples]
+        if stop_reason != "running":
+            for sample in samples:
+                if sample.finish_reason in ("running", "paused"):
+                    sample.finish_reason = "cancelled"
+        winner = self.winner()
+        shown = winner or (samples[0] if samples else None)
+        votes = {candidate.answer: candidate.weight for candidate in self.tally.standings()}
+        answer = None if winner is None else winner.vote
+        return VoteResult(
+            answer=answer,
+            text="" if shown is None else shown.text,
+            votes=votes if answer is None else {answer: votes[answer]} | votes,
+            samples=samples,
+            tokens_used=sum(sample.tokens for sample in samples),
+            stop_reason=stop_reason,
+            certainty=0.0 if answer is None else self._certainty(answer),
+            steps=self._timeline.now,
+            seed=self.seed,
+            prompt_tokens=self._prompt_tokens,
+        )
+
+    def clone(self) -> Self:
+        return type(self)(self.question, self.options, self.worker)
+
+    def process(self, tasks: Sequence[GenerationTask], **kwargs: Any) -> Steps[None]:
+        """As a scaffolding controller: hold a vote with these options on each task's own prompt."""
+        for task in tasks:
+            question = task.input_tokens or task.chat_messages() or task.input_str or ""
+            result = yield from type(self)(question, self.options, self.worker).run()
+            task.output_str = result.text
+            task.customized_result_fields["vote"] = result
+
+    def _vote(self) -> Steps[StopReason]:
+        seconds = self.options.max_seconds
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while (verdict := self.verdict()) is None:
+            yield from self._launch()
+            if not self._timeline:
+                all_drawn = not self._lives and len(self._samples) >= self.options.max_samples
+                yield from self._cut_short(deadline)
+                return "max_samples" if all_drawn else "token_budget"
+            if not (yield from self._advance(deadline)):
+                yield from self._meet_deadline()
+                return "max_seconds"
+        for leg in (yield from self._timeline.halt()):
+            # Where the engine had got to by now is chance, so the sample is charged as of the verdict.
+            counted = min(leg.tokens, self._timeline.now - leg.start)
+            leg.owner.charge(counted)
+            self.budget.spent += leg.tokens - counted
+        return verdict
+
+    def _launch(self) -> Steps[None]:
+        """As far as the budget allows, resume paused samples, the longest first, then start new ones."""
+        budget, options = self.budget, self.options
+        unstarted = max(0, options.max_samples - len(self._samples))
+        wanted = min(self.wanted(), len(self._lives) + unstarted)
+        if wanted <= len(self._timeline):
+            return
+        width, grant = budget.plan(
+            wanted,
+            self._longest,
+            any_ended=bool(self.counted),
+            cap=min(options.max_tokens or UNLIMITED, self.worker.max_seq_len or UNLIMITED),
+            pauses=Capability.TOKEN_IDS in self.worker.capabilities,
+        )
+        self._paused.sort(key=lambda draft: (draft.length, -draft.index))
+        while len(self._timeline) < width and budget.free:
+            if self._paused:
+                yield from self._step(self._paused.pop(), min(grant, budget.free))
+            elif len(self._samples) < options.max_samples and self._worth_starting(grant):
+                draft = Draft(len(self._samples), self._brief)
+                self._samples.append(draft)
+                self._lives[draft] = self.draw(draft)
+                yield from self._step(draft)
+            else:
+                break
+
+    def _worth_starting(self, grant: int) -> bool:
+        room = self.budget.free - self.budget.reserve
+        if self._timeline and Capability.TOKEN_IDS not in self.worker.capabilities:
+            return room >= min(grant // 2, self.options.max_tokens or UNLIMITED)  # It gets no second grant.
+        return room > (self.typical / 4 if self.tally.first else 0)
+
+    def _step(self, draft: Draft, grant: int | None = None) -> Steps[None]:
+        """Let a sample go on until it needs a task run, needs tokens, or ends."""
+        try:
+            request = self._lives[draft].send(grant)
+        except StopIteration as stop:
+            draft.release()
+            del self._lives[draft]
+            if stop.value.finish_reason != "cancelled":
+                yield from self.count(stop.value)
+            self._samples[draft.index] = stop.value
+            self._reported = 0.0
+        else:
+            if request is TURN:
+                self._paused.append(draft)
+            else:
+                self._timeline.launch(draft, *request)
+        self._longest = max(self._longest, draft.length)
+        self._prompt_tokens = self._prompt_tokens or draft.prompt_tokens
+
+    def _advance(self, deadline: float | None) -> Steps[bool]:
+        """Take in the next legs to end. False if the deadline came first."""
+        legs = yield from self._timeline.advance(deadline)
+        yield from self._take_in(legs)
+        return bool(legs)
+
+    def _take_in(self, legs: Sequence[Leg[Draft]]) -> Steps[None]:
+        for leg in legs:
+            leg.owner.charge(leg.tokens)
+        for leg in legs:
+            yield from self._step(leg.owner)
+        self._report()
+
+    def _cut_short(self, deadline: float | None) -> Steps[None]:
+        """Make the paused samples that got far enough state their answers, and drop the others."""
+        furthest = max((draft.length for draft in self._paused), default=0)
+        enough = max(1, (self.typical if self.tally.first else furthest) / 2)
+        paused, self._paused = self._paused, []
+        for draft in sorted(paused, key=lambda draft: draft.length >= enough):
+            yield from self._step(draft, 0 if draft.length >= enough else None)
+        while self._timeline and (yield from self._advance(deadline)):
+            pass
+        for leg in (yield from self._timeline.halt()):
+            leg.owner.charge(leg.tokens)
+
+    def _meet_deadline(self) -> Steps[None]:
+        """Count what has arrived, in any order, and force answers only if there is none."""
+        legs = yield from self._timeline.halt()
+        self._timeline.now = max([self._timeline.now, *(leg.start + leg.tokens for leg in legs)])
+        for leg in legs:
+            if not isinstance(leg.task, GenerationTask):
+                self._lives.pop(leg.owner).close()
+                leg.owner.release()
+        yield from self._take_in([leg for leg in legs if leg.owner in self._lives])
+        if self.tally.first:
+            for leg in (yield from self._timeline.halt()):
+                leg.owner.charge(leg.tokens)
+        else:
+            yield from self._cut_short(time.monotonic() + GRACE_SECONDS)
+
+    def _certainty(self, answer: str) -> float:
+        voters = [sample for sample in self.counted if sample.finish_reason != "weak"]
+        # A sample that was cut short is weaker evidence than one that finished, but no smaller a doubt.
+        support = sum(
+            1.0 if s.finish_reason in ("stop", "stable") else 0.5 for s in voters if s.vote == answer
+        )
+        return (support + CERTAINTY_PRIOR) / (len(voters) + 2 * CERTAINTY_PRIOR)
+
+    def _report(self, task: GenerationTask | None = None) -> None:
+        if self._on_progress is not None and time.monotonic() - self._reported >= PROGRESS_SECONDS:
+            self._reported = time.monotonic()
+            self._on_progress(self.snapshot())
+
+    def _check_worker(self) -> None:
+        options, worker = self.options, self.worker
+        if isinstance(self.format, ConstrainedFormat):
+            worker.require(Capability.STRUCTURED_OUTPUTS, "a constrained answer")
+        if options.extend_thinking:
+            worker.require(Capability.CONTINUATION, "extend_thinking")
+        # A server knows its model better than its client does, so a plain cap is left for it to judge.
+        known = Capability.TOKEN_IDS in worker.capabilities or options.extend_thinking
+        if options.max_thinking_tokens is not None and worker.thinking_end is None and known:
+            raise InputError("max_thinking_tokens needs a model that ends its thinking with </think>")

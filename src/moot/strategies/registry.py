@@ -1,0 +1,43 @@
+"""Makes the controller that a vote's options name."""
+
+from collections.abc import Callable, Sequence
+
+from moot.control import Worker
+from moot.strategies.base import VoteController
+from moot.strategies.best_of_n import BestOfNController
+from moot.strategies.confidence import ConfidenceController
+from moot.strategies.options import StrategyName, VoteOptions
+from moot.strategies.pool import BudgetPool
+from moot.strategies.probe import ProbeController
+from moot.strategies.prompt import Question
+from moot.strategies.result import Sample, VoteResult
+from moot.strategies.rounds import RoundsController
+from moot.strategies.sequential import BetaController, LeadController, MajorityController
+
+STRATEGIES: dict[StrategyName, type[VoteController]] = {
+    "vote": LeadController,
+    "majority": MajorityController,
+    "rounds": RoundsController,
+    "beta": BetaController,
+    "confidence": ConfidenceController,
+    "probe": ProbeController,
+    "best-of-n": BestOfNController,
+}
+
+
+def make_controller(
+    question: Question,
+    options: VoteOptions,
+    *,
+    worker_traits: Worker,
+    pool: BudgetPool | None = None,
+    held: Sequence[Sample] = (),
+    on_progress: Callable[[VoteResult], None] | None = None,
+) -> VoteController:
+    """A controller for one vote, or `InputError` if the question or the worker does not suit the options.
+
+    `held` are the samples of an earlier vote with the same seed, which this one goes on from.
+    `on_progress` is given snapshots on the event loop, as samples grow and end.
+    """
+    strategy = STRATEGIES[options.strategy]
+    return strategy(question, options, worker_traits, pool=pool, held=held, on_progress=on_progress)

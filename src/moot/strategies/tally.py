@@ -1,0 +1,80 @@
+"""Counts samples' answers, equal ones together."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from moot.answers import quick_verdict, same_answer
+from moot.control import CallTask, Steps
+from moot.strategies.options import Comparison
+from moot.strategies.result import Sample
+
+
+@dataclass(slots=True)
+class Candidate:
+    answer: str
+    weight: float = 0.0
+    samples: list[Sample] = field(default_factory=list)
+
+    def rank(self) -> tuple[float, float]:
+        """Lower is better. A tie goes to the answer that was reached in fewer tokens."""
+        return -self.weight, sum(sample.tokens for sample in self.samples) / len(self.samples)
+
+
+class Tally:
+    def __init__(self, comparison: Comparison | None = None, *, exact: bool = False) -> None:
+        """`exact` is for answers that are canonical already. A `comparison` overrides it."""
+        self._comparison, self._exact = comparison, exact
+        self._candidates: list[Candidate] = []
+        self._by_spelling: dict[str, Candidate] = {}
+        self.first = self.second = self.total = 0.0
+        """The weights of the leader, the runner-up and all answers."""
+
+    def add(self, sample: Sample) -> Steps[None]:
+        if sample.answer is None:
+            sample.weight = 0.0
+            return
+        candidate = self._by_spelling.get(sample.answer)
+        if candidate is None:
+            candidate = self._by_spelling[sample.answer] = yield from self._candidate_for(sample.answer)
+        sample.vote = candidate.answer
+        candidate.samples.append(sample)
+        candidate.weight += sample.weight
+        self._rank()
+
+    def strike(self, sample: Sample) -> None:
+        """Take back a sample's weight."""
+        sample.weight = 0.0
+        if sample.answer is not None:
+            candidate = self._by_spelling[sample.answer]
+            candidate.weight = sum(voter.weight for voter in candidate.samples)
+            self._rank()
+
+    def standings(self) -> list[Candidate]:
+        return sorted((c for c in self._candidates if c.weight > 0), key=Candidate.rank)
+
+    def equal(self, a: str, b: str) -> Steps[bool]:
+        if a == b:
+            return True
+        if self._comparison is None and (verdict := not self._exact and quick_verdict(a, b)) is not None:
+            return verdict
+        return bool((yield from call(self._comparison or same_answer, a, b)))
+
+    def _candidate_for(self, answer: str) -> Steps[Candidate]:
+        for candidate in self._candidates:
+            if (yield from self.equal(candidate.answer, answer)):
+                return candidate
+        self._candidates.append(Candidate(answer))
+        return self._candidates[-1]
+
+    def _rank(self) -> None:
+        weights = sorted([candidate.weight for candidate in self._candidates], reverse=True)
+        self.first, self.second, *_ = *weights, 0.0
+        self.total = sum(weights)
+
+
+def call(function: Any, *arguments: Any) -> Steps[Any]:
+    """What a function that may be slow returns. It runs off the event loop."""
+    task = CallTask(function=partial(function, *arguments))
+    yield [task]
+    return task.value

@@ -1,0 +1,75 @@
+"""Puts a vote's events in the order of its samples' own token counts, whatever order they arrive in.
+
+The clock counts decode steps as if every task in flight ran in one batch. A task that starts at step `s`
+and generates `n` tokens ends at step `s + n`, and its end is reported only once every other task is past that
+step. Queueing, preemption and drafts then change how long a vote takes, and nothing else.
+"""
+
+import heapq
+import time
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from moot.control import Branches, GenerationTask, Steps, Task
+
+T = TypeVar("T")
+POLL_SECONDS = 0.004
+"""How often to look while an event waits for others to pass it. It is cheaper than waking at each token."""
+
+
+@dataclass(slots=True, eq=False)
+class Leg(Generic[T]):
+    """One task of one sample."""
+
+    owner: T
+    task: Task
+    start: int
+    order: int
+
+    @property
+    def tokens(self) -> int:
+        return self.task.generated_tokens if isinstance(self.task, GenerationTask) else 0
+
+
+class Timeline(Generic[T]):
+    def __init__(self) -> None:
+        self.now = 0
+        self._branches = Branches()
+        self._flying: dict[Leg[T], None] = {}
+        self._arrived: list[tuple[int, int, Leg[T]]] = []
+        self._launched = 0
+
+    def __len__(self) -> int:
+        return len(self._flying) + len(self._arrived)
+
+    def launch(self, owner: T, task: Task) -> None:
+        leg = Leg(owner, task, self.now, self._launched)
+        self._launched += 1
+        self._flying[leg] = None
+        self._branches.start([task], leg)
+
+    def advance(self, deadline: float | None) -> Steps[list[Leg[T]]]:
+        """The legs that end next, all at the new `now`. None do after `deadline`, a `time.monotonic()`."""
+        while True:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if timeout is not None and timeout <= 0:
+                return []
+            if self._arrived:
+                step = self._arrived[0][0]
+                if all(leg.start + leg.tokens > step for leg in self._flying):
+                    self.now, ended = step, []
+                    while self._arrived and self._arrived[0][0] == step:
+                        ended.append(heapq.heappop(self._arrived)[2])
+                    return ended
+                timeout = min(timeout or POLL_SECONDS, POLL_SECONDS)
+            for branch in (yield from self._branches.wait_any(timeout)):
+                leg = branch.label
+                del self._flying[leg]
+                heapq.heappush(self._arrived, (leg.start + leg.tokens, leg.order, leg))
+
+    def halt(self) -> Steps[list[Leg[T]]]:
+        """Stop everything, and return the legs that `advance` has not, in the order of their launch."""
+        yield from self._branches.cancel()
+        legs = [*self._flying, *(leg for *_, leg in self._arrived)]
+        self._flying, self._arrived = {}, []
+        return sorted(legs, key=lambda leg: leg.order)
