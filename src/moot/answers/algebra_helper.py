@@ -14,12 +14,19 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
+import sympy.physics.units  # simplify imports it late, and it parses strings of its own.
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import grader
 from sympy.parsing import sympy_parser
 
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 2**30
+
+# The parser takes any integer before a rational for a mixed number, so that 2(3) would be 5.
+_SILENT_PRODUCT = re.compile(
+    r"(?<![\d_^])\d+(?= ?(?:[({]|\\frac(?! ?\{\d+\} ?\{\d+\})))"
+    r"|(?:\)|\\frac ?\{\d+\} ?\{\d+\})(?= ?(?:[\d(]|\\frac))"
+)
 
 
 def main() -> None:
@@ -93,16 +100,19 @@ def _reply(formulas: list[str]) -> bool:
 @lru_cache(maxsize=1024)
 def _parse(formula: str) -> tuple[Any, Any]:
     """The expression and, if it is a finite constant, its approximate value."""
+    if re.search(r"\d \d", formula):
+        raise ValueError("two numbers side by side")
     expression = latex2sympy(
-        formula,
+        _SILENT_PRODUCT.sub(r"\g<0> \\cdot ", formula),
         is_real=not grader.should_treat_as_complex(formula),
         normalization_config=None,
         conversion_config=ConversionConfig(lowercase_symbols=False),
     )
+    if imaginary := {symbol: sympy.I for symbol in expression.free_symbols if symbol.name == "i"}:
+        expression = expression.xreplace(imaginary)
     if not isinstance(expression, sympy.Expr) or expression.is_Matrix:
         return expression, None
-    imaginary = {symbol: sympy.I for symbol in expression.free_symbols if symbol.name == "i"}
-    expression = expression.xreplace(imaginary).doit()
+    expression = expression.doit()
     if expression.has(sympy.nan, sympy.zoo):
         raise ValueError("undefined")
     value = expression.evalf(30) if expression.is_number else None

@@ -27,8 +27,8 @@ _PLACEHOLDER = re.compile(
     r"(?i)[\s.?_…{}]*|\\(?:[lc]?dots|phantom.*)|[<\[]?(?:your |the )?(?:final )?answer(?: here)?[>\]]?"
 )
 _MARKER = re.compile(
-    r"(?P<final>final[ _])?(?:answer|(?<=final )(?:result|solution)|(?<=correct )(?:option|choice))\b[*_ ]{0,4}"
-    r"(?:(?:to [^.:\n]{1,60}? )?(?:is|are|would be|should be|must be|will be)\b[*_ ]{0,4}:?|[:：=])"
+    r"(?P<final>final[ _])?(?:answer|(?<=final )(?:result|solution)|(?<=correct )(?:option|choice))\b"
+    r"[*_ ]{0,4}(?:(?:to [^.:\n]{1,60}? )?(?:is|are|would be|should be|must be|will be)\b[*_ ]{0,4}:?|[:：=])"
     r"|^[#*_ ]{0,8}(?P<heading>final )?answer[*_ ]{0,4}\r?$"
     r"|(?P<tag><answer>)|(?P<hashes>(?<!#)####(?!#))|答案[是为]?[:：]?",
     re.I | re.M,
@@ -43,7 +43,7 @@ _DISPLAY_MATH = re.compile(r"\$\$[^$]{1,500}\$\$|\\\[(?:[^\\]|\\[^\[\]]){1,500}+
 class FoundAnswer:
     answer: str
     stated: bool
-    """True if the text gives it as its answer. False for a guess, such as the last number of unfinished work."""
+    """True if the text gives it as its answer; False for a guess, such as unfinished work's last number."""
 
 
 def extract_answer(text: str) -> str | None:
@@ -184,7 +184,7 @@ def _concluded(text: str, finished: bool) -> FoundAnswer | None:
         if _BOX.search(sentence):
             sentence = _BOX.sub("", sentence).replace("{}", "")
         bare = whole_value(re.sub(r"^\s*(?:[-*]|\d+\.) ", "", sentence))
-        if value := (bare if bare and "\\" not in bare[-1:] else None) or value_in(sentence):
+        if value := bare or value_in(sentence):
             return FoundAnswer(value, finished and distance <= 1 and not sentence.endswith(":"))
         if distance == 0 and (name := words_in(sentence)) and _is_short_reply(name, sentence, sentences):
             return FoundAnswer(name, finished)
@@ -195,7 +195,7 @@ def _is_short_reply(words: str, sentence: str, sentences: list[str]) -> bool:
     """Without a marker, words count if they are the whole reply, or a name or bold phrase that ends it."""
     plain = undecorated(sentence).rstrip("!")
     if plain == words:
-        return len(sentences) == 1 and " " not in words
+        return len(sentences) == 1 and " " not in words and not sentence.endswith(":")
     if words.lower() in ("yes", "no", "true", "false") or f"**{words}" in sentence:
         return True
     return words[0].isupper() and plain.endswith(words)

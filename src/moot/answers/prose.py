@@ -10,9 +10,10 @@ _MAX_WORDS = 8
 
 _MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$((?:[^$\\]|\\.)++)\$(?!\d)")
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,| (?!\d{3}[-/]))\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
-    rf"(?<![^\W\u3000-\u9fff])(?<![\^{{.])(?P<sign>(?<![)%])-|negative |minus (?<=is minus ))?(?:\\?\$|[€£¥₹])?"
+    rf"(?<![^\W\u3000-\u9fff])(?<![\^{{.])(?P<sign>(?<![)%])-|negative |minus (?<=is minus ))?"
+    r"(?:\\?\$|[€£¥₹])?"
     rf"(?P<value>(?:\d+ ?)?\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|\d+(?::\d\d)+|\d+:\d+|(?:\d+ )?\d+/\d+(?![.,]?\d)"
     rf"|-?(?:{_DIGITS})(?:[eE][+-]?\d+| ?(?:\\times|x) ?10\^\{{?-?\d+\}}?)?)"
     rf"(?P<tail> ?\\?%| (?:{'|'.join(scale for scale in SCALES if scale != 'dozen')})\b| ?\\pi\b)?"
@@ -28,15 +29,16 @@ _ASIDE_CUE = re.compile(
     r"among|across|between|first|last|next|his|her|their|step|day|week|year|a|an) ?$",
     re.I,
 )
-_REASON = re.compile(
-    r",? (?:because|since|as shown|given that|assuming|which (?:is|means)|rather than)\b|, not\b"
-)
+_REASON = re.compile(r",? (?:because|since|as shown|given that|assuming|rather than)\b|, not\b")
 _OPTION = re.compile(
     r"(?:(?i:option|choice) \(?([A-J])\b|\(([A-Ja-j])\)(?![-(\w])|([A-J])\)|([A-E])[.:] (?![a-z]))"
 )
 _NAMED_OPTION = re.compile(r"\b(?:(?i:option|choice) \(?([A-J])\b|(?:is|be|choose|pick) \(?([A-J])\)?$)")
 _SEVERAL_OPTIONS = re.compile(r"\(?[A-J]\)?(?:,| and| or) \(?[A-J]\b")
 _COPULA = re.compile(r"\b(?:is|are|was|were|be) (?!.*\b(?:is|are|was|were|be) )(.+)")
+_CONNECTIVE = re.compile(
+    r"(?i)(?:so|it|is|we|he|she|and|but|or|if|a|an|the|at|in|to|of|no),? (?![-+=*/^<>\\])"
+)
 _NO_ANSWER = re.compile(
     r"(?i)(?:not|unknown|unclear|as follows|the following|below|above|correct|incorrect|wrong|right)\b"
     r"|i (?:do|can|am)|.*(?:\?|\.\.\.)$|[<\[](?:your|answer|insert)"
@@ -45,15 +47,21 @@ _NO_ANSWER = re.compile(
 
 def whole_value(statement: str) -> str | None:
     """The statement's value if it is nothing but a value: a number, an option or a formula."""
-    text = undecorated(statement)
+    text = _REASON.split(undecorated(statement))[0]
+    if "=" not in text:
+        text = text.partition(", which ")[0]
     if (option := _OPTION.match(text)) and not _SEVERAL_OPTIONS.match(text):
         return next(letter for letter in option.groups() if letter).upper()
     if re.fullmatch("[A-Z]", text):
         return text
-    if not re.search(r"\w", text) or _NO_ANSWER.match(text):
+    if not re.search(r"\w", text) or _NO_ANSWER.match(text) or _CONNECTIVE.match(text):
         return None
-    result = trimmed(re.split(r"=|\\approx", text)[-1])
-    if read(text).kind == "number" and (number := _NUMBER.match(result)):
+    *sides, result = map(trimmed, re.split(r"(?<![<>!])=|\\approx", text))
+    # In a worked line such as "So 2 + x = 9", the result is the answer. In "2x + y = 9" the equation is.
+    worked = bool(sides) and len(set(re.findall(r"(?<![\\a-zA-Z])[a-z](?![a-z])", sides[0]))) < 2
+    if (read(text).kind == "number" or (worked and read(text).kind != "list")) and (
+        number := _NUMBER.match(result)
+    ):
         value, _ = split_unit(result)
         if read_number(spelled := _spell(number).rstrip("%")) == read_number(value) and spelled:
             return _spell(number)
@@ -76,7 +84,7 @@ def value_in(sentence: str) -> str | None:
         return None if option[2] == "I" else option[1] or option[2]
     text = re.sub(r"^\s*(?:\d+[.)]|[-*]|(?i:step) \d+[.:]?) ", "", text)
     claim = _REASON.split(text)[0]
-    return _best_value(re.sub(r"(?<![\\\w])\([^()=]*[a-z]{3}[^()=]*\)", "", claim)) or _best_value(text)
+    return _best_value(re.sub(r"(?<![\\\w])\((?=[^()]*[a-z]{3})[^()=\\]*\)", "", claim)) or _best_value(text)
 
 
 def words_in(statement: str) -> str | None:
@@ -114,7 +122,9 @@ def _values(text: str) -> list[tuple[int, str]]:
     values, outside = [], list(text)
     for math in _MATH.finditer(text):
         formula = next(group for group in math.groups() if group)
-        if (value := whole_value(formula)) and not value.isalpha():
+        spoken = "\\text" in formula
+        value = whole_value(formula) or (words_in(formula) if spoken else None)
+        if value and (spoken or not value.isalpha()):  # A bare letter is a variable.
             values.append((math.start(), value))
             outside[math.start() : math.end()] = " " * len(math[0])
     values += [(number.start(), _spell(number)) for number in _NUMBER.finditer("".join(outside))]
@@ -122,6 +132,6 @@ def _values(text: str) -> list[tuple[int, str]]:
 
 
 def _spell(number: re.Match[str]) -> str:
-    value = re.sub(r"\{,\}|,\\!|\\,|,", "", number["value"])
+    value = re.sub(r"\{,\}|,\\!|\\,|,| (?=\d{3}(?!/))", "", number["value"])
     tail = (number["tail"] or "").replace("\\%", "%").replace(" %", "%")
     return ("-" if number["sign"] else "") + value + tail

@@ -19,7 +19,7 @@ _ANOTHER_OPTION = re.compile(r"\([A-Ja-j]\)(?: |$)|^(?:and|or) [A-J]$|^[-+*/=^] 
 _FUNCTIONS = re.compile(r"(?<![\\a-zA-Z])((?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp)(?![a-zA-Z])")
 _COMMAND = re.compile(r"\\(?:begin|end|operatorname|mathbb) ?\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} [^\W\d_]{2}|[^\x00-\x7f\u0370-\u03ff]")
-_NAME = re.compile(r"(?:[a-zA-Z\\ +,'{}()]|_\{?\w+|(?<=[a-zA-Z])\(\d+\))++")
+_NAME = re.compile(r"(?:(?<=[a-zA-Z])\([-\d, ]+\)|[a-zA-Z\\ +,'{}()]|_\{?\w+)++|\\(?:max|min|sum|lim).*")
 _CLOCK = re.compile(r"\d+(?::\d+)+|\d+(?:[-/.]\d+){2,}|\d+-\d+")
 _LIST_PIECE = re.compile(r"[(\[{]|[)\]}]|,(?: ?and )?| and | or ")
 _BRACKETED = re.compile(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])")
@@ -160,7 +160,11 @@ def _assignment(text: str, depth: int) -> Reading | None:
         return None
     if not re.search("[a-zA-Z]", _COMMAND.sub("", re.sub(r"(?<=\d) x (?=\d)", "", name))):
         return value
-    if not _NAME.fullmatch(name) or re.search(r"\\(?:[lgn]e|sin|cos|tan|log|ln|sqrt|frac)\b", name):
+    if re.search(r"[<>]|\\[lgn]e\b", name) and not name.startswith(("\\max", "\\min")):
+        return None
+    if len(sides) == 2 and (
+        not _NAME.fullmatch(name) or re.match(r"\\(?:sin|cos|tan|log|ln|sqrt|frac)", name)
+    ):
         return None
     return replace(value, subject=_compact(name), source=f"{name} = {value.source}")
 
