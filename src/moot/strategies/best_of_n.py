@@ -26,6 +26,7 @@ class BestOfNController(MajorityController):
         sample = yield from draft.live()
         if sample.finish_reason == "cancelled":
             return sample
+        score: object
         if self._by_certainty:
             score = fmean(draft.confidences or [0.0])
         elif callable(self.options.reward):

@@ -75,4 +75,5 @@ class VoteResult:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         known = {field.name: record[field.name] for field in fields(cls) if field.name in record}
-        return cls(**known | {"samples": [Sample.from_json(sample) for sample in record["samples"]]})
+        known["samples"] = [Sample.from_json(sample) for sample in record["samples"]]
+        return cls(**known)
