@@ -61,7 +61,7 @@ class AsyncLLM:
         worker: Worker | None = None,
         **keywords: Any,
     ) -> None:
-        loading = {"replicas": replicas, "ray_address": ray_address} | keywords
+        loading: dict[str, Any] = {"replicas": replicas, "ray_address": ray_address} | keywords
         stated = [name for name, value in loading.items() if value is not None]
         if stated and (base_url is not None or engine is not None or worker is not None):
             raise InputError(f"{stated[0]} is for loading a model, and this one is already running elsewhere")
@@ -181,7 +181,7 @@ class AsyncLLM:
     async def vote(
         self, question: Sequence[Question], options: VoteOptions | None = None, **keywords: Any
     ) -> list[VoteResult]: ...
-    async def vote(  # type: ignore[misc]
+    async def vote(
         self,
         question: Any,
         options: VoteOptions | None = None,
@@ -205,6 +205,8 @@ class AsyncLLM:
             )
 
         def controller_for(one: Question, report: Callable[[VoteResult], None] | None) -> Any:
+            if not isinstance(one, str | list | tuple):
+                raise InputError(f"a question is text, a conversation or token ids, not {type(one).__name__}")
             seeded = (
                 options
                 if options.seed is not None or not self._seeds

@@ -1,7 +1,6 @@
 """`LLM`: `AsyncLLM` for callers that block."""
 
 import functools
-import weakref
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
@@ -38,8 +37,7 @@ class LLM:
 
     def __init__(self, model: str | Path | None = None, **keywords: Any) -> None:
         self._llm = AsyncLLM(model, **keywords)
-        self._thread = LoopThread()
-        weakref.finalize(self, self._thread.close, wait=False)
+        self._thread = LoopThread(self)
 
     generate = _blocking(AsyncLLM.generate)
     chat = _blocking(AsyncLLM.chat)

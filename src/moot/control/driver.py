@@ -65,7 +65,9 @@ class _Driver:
     def __init__(
         self, workers: Workers, group: str, on_output: Callable[[GenerationTask], None] | None
     ) -> None:
-        self._workers, self._group, self._on_output = workers, group, on_output
+        self._workers, self._group = workers, group
+        # A plain function, because deep-copying a task would copy a method's object with it.
+        self._on_output = on_output and (lambda task: on_output(task))
         self._ready: deque[_Fiber] = deque()
         self._wakeup: asyncio.Future[None] | None = None
 
@@ -130,6 +132,8 @@ class _Driver:
         elif isinstance(step, BranchStep):
             for branch in step.start:
                 self._spawn(branch, fiber, step.owner)
+            if any(branch not in fiber.children for branch in step.cancel or step.owner.running):
+                raise InputError("only the branch that started other branches can wait for or cancel them")
             for branch in step.cancel:
                 fiber.awaited.add(branch)
                 self._cancel(branch, fiber.children[branch])
@@ -215,11 +219,12 @@ class _Driver:
             except Exception as failure:
                 branch.error = failure
         for key, task in fiber.streams.items():
-            if task.end_flag or task.request_handle is None:
+            abort = getattr(task.request_handle, "abort", None)  # A user's worker may keep anything there.
+            if task.end_flag or abort is None:
                 continue
             if parent is None or branch.cancelled or branch.error is not None:
-                task.request_handle.abort()
-                task.end_flag, task.finish_reason = True, "abort"
+                abort()
+                task.end_flag, task.finish_reason, task.request_handle = True, "abort", None
             else:  # The parent may go on with it.
                 parent.streams[key] = task
         if parent is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,6 +11,8 @@ from typing import Any, Generic, TypeVar
 from moot.core.errors import GenerationError
 
 T = TypeVar("T")
+GRACE_SECONDS = 2.0
+"""How long an exit waits for cancelled jobs."""
 
 
 class Job(Generic[T]):
@@ -51,15 +54,16 @@ class Job(Generic[T]):
 
 
 class LoopThread:
-    """The thread is a daemon, so a program that never closes it still exits."""
+    """It closes when its owner is dropped or the program ends, so a program that forgets it still exits."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: object) -> None:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._closed = False
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="moot-control", daemon=True)
         self._thread.start()
+        weakref.finalize(owner, self.close, GRACE_SECONDS)
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Job[T]:
         with self._lock:
@@ -71,14 +75,14 @@ class LoopThread:
     def refuse_own_thread(self) -> None:
         _refuse_to_block(self._loop)
 
-    def close(self, wait: bool = True) -> None:
-        """Cancel every job and end the thread."""
+    def close(self, timeout: float | None = None) -> None:
+        """Cancel every job, and wait for the thread to end."""
         with self._lock:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._closing.set)
-        if wait and threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

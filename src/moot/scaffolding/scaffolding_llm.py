@@ -1,7 +1,6 @@
 """Runs a controller for each prompt."""
 
 import asyncio
-import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any, Self, overload
@@ -32,11 +31,10 @@ class ScaffoldingLlm:
         self.max_parallel_requests = max_parallel_requests
         self.output_task_collection = False
         self._home_loop = asyncio._get_running_loop()
-        self._thread = LoopThread()
+        self._thread = LoopThread(self)
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._requests: set[ScaffoldingResult] = set()
         self._shut_down = False
-        weakref.finalize(self, self._thread.close, wait=False)
 
     def enable_output_task_collection(self) -> None:
         """Make each result's `task_collections` hold those of its controller."""
@@ -47,7 +45,7 @@ class ScaffoldingLlm:
         return self._start(prompt, kwargs, blocking=False)
 
     @overload
-    def generate(self, prompts: str, **kwargs: Any) -> ScaffoldingResult: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str, **kwargs: Any) -> ScaffoldingResult: ...
     @overload
     def generate(self, prompts: Iterable[str], **kwargs: Any) -> list[ScaffoldingResult]: ...
     def generate(self, prompts: Any, **kwargs: Any) -> Any:

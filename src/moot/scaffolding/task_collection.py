@@ -25,7 +25,7 @@ class _Statistics(TaskCollection):
     statistics: ClassVar[dict[str, Any]]
 
     @classmethod
-    def get_global_info(cls) -> dict[str, Any]:  # type: ignore[override]
+    def get_global_info(cls) -> dict[str, Any]:
         return cls.statistics
 
     @classmethod
@@ -108,10 +108,11 @@ class TaskMetricsCollector(_Timing):
 
 class _SubRequestMarker(TaskCollection):
     def __init__(self, node: str) -> None:
-        self.node, self.unique_id = node, None
+        self.node = node
+        self.unique_id: int | None = None  # Drawn on first use, so that each clone has its own.
 
     def before_yield(self, tasks: Sequence[Task]) -> None:
-        self.unique_id = self.unique_id or secrets.randbits(63)  # type: ignore[assignment]
+        self.unique_id = self.unique_id or secrets.randbits(63)
         for task in tasks:
             if isinstance(task, ChatTask) and (self.node, self.unique_id) not in task.sub_request_markers:
                 task.sub_request_markers.append((self.node, self.unique_id))

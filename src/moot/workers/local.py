@@ -19,6 +19,8 @@ from moot.core.sampling_params import RequestOutputKind, SamplingParams
 from moot.engine.client import EngineClient
 from moot.workers.local_requests import Batcher, RunningTask
 
+LISTENER_INTERVAL = 4
+"""Tokens between calls to a task's listener. Each call takes the interpreter away from the engine."""
 _LOADING_KEYWORDS = (*EngineOptions.model_fields, *BuildConfig.model_fields, "max_model_len")
 
 
@@ -93,7 +95,8 @@ class LocalWorker(Worker):
             self.engine.close()
 
     async def generation_handler(self, task: GenerationTask) -> TaskStatus:
-        await self._start(task, None if task.listener is None else 1).wait()
+        interval = 1 if task.streaming or task.streaming_output_flag else LISTENER_INTERVAL
+        await self._start(task, None if task.listener is None else interval).wait()
         return TaskStatus.SUCCESS
 
     async def stream_generation_handler(self, task: StreamGenerationTask) -> TaskStatus:
@@ -143,7 +146,7 @@ class LocalWorker(Worker):
             raise InputError("a task with skip_tokenizer needs input_tokens")
         elif task.messages:
             tools = task.tool_descriptions() if isinstance(task, ChatTask) else None
-            template_kwargs = {"tools": tools} | (task.chat_template_kwargs or {})
+            template_kwargs: dict[str, Any] = {"tools": tools} | (task.chat_template_kwargs or {})
             tokens = self._encode(
                 self.engine.tokenizer.render_chat(task.chat_messages(), **template_kwargs), False
             )
