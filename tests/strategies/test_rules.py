@@ -30,7 +30,7 @@ def one_at_a_time(answers, lead):
     for drawn in range(1, len(answers)):
         counts = Counter(answer for answer in answers[:drawn] if answer is not None)
         first, second, *_ = *sorted(counts.values(), reverse=True), 0, 0
-        if first - second >= max(1, lead - drawn // 14) or first - second > len(answers) - drawn:
+        if first - second >= max(1, lead - drawn // 16) or first - second > len(answers) - drawn:
             return drawn
         if max(first, 1) * 12 <= drawn:
             return drawn

@@ -7,7 +7,7 @@ from math import ceil, comb
 from moot.strategies.base import VoteController
 from moot.strategies.result import StopReason
 
-EASE_EVERY = 14
+EASE_EVERY = 16
 """The lead needed falls by one each time this many samples have ended: a close race stays close."""
 GIVE_UP_BELOW = 12
 """The vote gives up when its leader has no more than one sample in this many."""
