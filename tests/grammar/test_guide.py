@@ -1,5 +1,6 @@
 import multiprocessing
 import pickle
+import re
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from random import Random
@@ -42,6 +43,19 @@ def test_the_mask_is_exactly_the_tokens_that_keep_a_choice_possible():
         guide.advance(token)
         written += tiny.tokenizer.token_bytes(token)
     assert guide.complete
+
+
+@pytest.mark.parametrize("pattern", [r"[\w .]{0,25}", "[a-z]{0,12}", "[A-Z ]*"])
+def test_masks_over_a_real_vocabulary_match_python_regexes(pattern):
+    smol = walker_of("smol")
+    guide = smol.guide({"regex": pattern})
+    pieces = [smol.tokenizer.token_bytes(token) for token in range(smol.vocab_size)]
+    fits = re.compile(pattern.encode()).fullmatch
+    written = b""
+    for token in smol.ids("ABC DE" if "A" in pattern else "abcdefghi"):
+        assert smol.allowed(guide) == [t for t, p in enumerate(pieces) if t == EOS or p and fits(written + p)]
+        guide.advance(token)
+        written += pieces[token]
 
 
 def test_special_tokens_and_spare_logits_are_never_text():

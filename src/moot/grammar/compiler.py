@@ -21,6 +21,15 @@ _LONGEST_FORCED_RUN = 2048
 _COMPILE_STACK_BYTES = 512 << 20
 # The default limits on items fail, in mid-sample, an object with 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
+# Sets of tokens that a mask can allow at a stroke. llguidance's own suit plain JSON strings; ours suit
+# patterns such as [\w ]{1,200}, whose masks would each walk the whole vocabulary.
+_SLICES = [
+    "[a-z]{1,10}",
+    "[a-zA-Z]{1,10}",
+    "[a-zA-Z ]{1,10}",
+    "[a-zA-Z ]{1,20}",
+    *LLTokenizer.general_slices(),
+]
 _stack_size_lock = threading.Lock()
 _MESSAGE_NOISE = re.compile(
     r"^ *(\d+ \|.*|\^+)$|<backtrace>(?s:.*)|<non-verbose/>|^at 1\(8\): |failed to compile JSON schema: ",
@@ -78,7 +87,7 @@ class Compiler:
     def _compile(self, source: str) -> LLMatcher:
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(self)))
+                self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(self)), slices=_SLICES)
         grammar = json.dumps({"grammars": [{"lark_grammar": source}]})
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults show only now, and copies inherit the lexer states it builds.

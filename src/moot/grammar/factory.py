@@ -28,7 +28,9 @@ class GuideFactory:
             return None
         if budget is not None and markers is None:
             raise InputError("thinking_token_budget needs a model with <think> and </think> tokens")
-        constraint = params.structured_outputs and self._constraint(params.structured_outputs, params)
+        constraint = (
+            self._constraint(params.structured_outputs, params) if params.structured_outputs else None
+        )
         first = self._first_stretch(prompt_token_ids, budget is not None)
         if markers and constraint and constraint.names(markers.start):
             if budget is not None:

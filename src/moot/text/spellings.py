@@ -49,7 +49,7 @@ class Speller:
         plain = self._natural(word)
         likely = [plain, *((token, *natural[cut]) for token, cut in heads if natural[cut])]
         others = merge(*(map((token,).__add__, tails[cut]) for token, cut in heads), key=len)
-        found = dict.fromkeys(whole)
+        found: dict[Spelling, None] = dict.fromkeys(whole)
         left = TOKEN_BUDGET
         for spelling in [*likely, *islice(others, TOKEN_BUDGET)]:
             if spelling not in found and len(spelling) <= left:
