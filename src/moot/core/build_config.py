@@ -30,3 +30,11 @@ class BuildConfig(BaseModel):
     profiling_verbosity: Literal["layer_names_only", "detailed", "none"] = "layer_names_only"
     enable_debug_output: bool = False
     max_draft_len: NonNegativeInt = 0
+
+    def resolved(self, max_positions: int) -> "BuildConfig":
+        """A copy with the derived fields filled in, for a model with this context."""
+        length = self.max_seq_len or max_positions
+        most = length * self.max_batch_size
+        return self.model_copy(
+            update={"max_seq_len": length, "max_num_tokens": min(self.max_num_tokens or most, most)}
+        )

@@ -1,0 +1,104 @@
+"""Reference-counted, copy-on-write pages that outlive their sequences until the room is needed."""
+
+from collections import OrderedDict
+
+from moot.cache.prefix_index import PrefixIndex, chain
+from moot.cache.table import PageTable
+
+
+class PagedCache:
+    """See `Cache`. Memory is committed when first used, so past `soft_limit` pages old content goes first."""
+
+    shares = True
+
+    def __init__(self, pages: int, page_size: int, soft_limit: int | None = None) -> None:
+        self.pages, self.page_size = pages, page_size
+        self._soft_limit = pages if soft_limit is None else min(pages, soft_limit)
+        self._references: list[int] = []  # Grows as pages are first used.
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Indexed but not held, oldest first.
+        self._index = PrefixIndex()
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        return self.pages - len(self._references) + len(self._empty) + len(self._idle)
+
+    def open(
+        self, table: PageTable, tokens: list[int], reusable: int, max_length: int, spare: int
+    ) -> int | None:
+        pages, digests, length, size = [], [table.salt], 0, self.page_size
+        while length < reusable and length % size == 0:
+            wanted = tuple(tokens[length : min(reusable, length + size)])
+            common, page = self._index.closest(digests[-1], wanted, size)
+            if not common:
+                break
+            pages.append(page)
+            length += common
+            if common == size:
+                digests.append(chain(digests[-1], wanted))
+        held_by_others = sum(self._references[page] > 0 for page in pages[: length // size])
+        if -(-len(tokens) // size) - held_by_others + spare > self.available:
+            return None
+        self.fork(PageTable(table.salt, pages, digests[1:]), table)
+        return length
+
+    def fork(self, table: PageTable, child: PageTable) -> None:
+        child.pages, child.digests = table.pages.copy(), table.digests.copy()
+        for page in table.pages:
+            self._idle.pop(page, None)
+            self._references[page] += 1
+
+    def reserve(self, table: PageTable, start: int, stop: int) -> bool:
+        index, offset = divmod(start, self.page_size)
+        missing = -(-stop // self.page_size) - len(table.pages)
+        page = table.pages[index] if index < len(table.pages) else None
+        shared = page is not None and self._references[page] > 1
+        if shared + max(0, missing) > self.available:
+            return False
+        if page is not None and (shared or self._index.length(page) > offset):
+            self._drop(page)
+            table.pages[index] = self._take()
+            if offset and table.pages[index] != page:
+                self._copies.append((page, table.pages[index]))
+        table.pages.extend(self._take() for _ in range(missing))
+        return True
+
+    def publish(self, table: PageTable, tokens: list[int], length: int) -> None:
+        size = self.page_size
+        for start in range(len(table.digests) * size, length, size):
+            prefix = table.digests[-1] if table.digests else table.salt
+            content = tuple(tokens[start : min(length, start + size)])
+            self._index.add(table.pages[start // size], prefix, content)
+            if len(content) == size:
+                table.digests.append(chain(prefix, content))
+
+    def release(self, table: PageTable) -> None:
+        for page in reversed(table.pages):  # So a prefix outlasts its continuations.
+            self._drop(page)
+        table.pages, table.digests = [], []
+
+    def end_step(self) -> list[tuple[int, int]]:
+        copies, self._copies = self._copies, []
+        self._index.settle()
+        return copies
+
+    def _drop(self, page: int) -> None:
+        self._references[page] -= 1
+        if not self._references[page]:
+            if self._index.length(page):
+                self._idle[page] = None
+            else:
+                self._empty.append(page)
+
+    def _take(self) -> int:
+        if self._empty:
+            page = self._empty.pop()
+        elif self._idle and len(self._references) >= self._soft_limit:
+            page, _ = self._idle.popitem(last=False)
+            self._index.remove(page)
+        else:
+            page = len(self._references)
+            self._references.append(0)
+        self._references[page] = 1
+        return page

@@ -1,0 +1,45 @@
+"""One sequence's pages, and what the scheduler asks of a cache."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(slots=True, eq=False)
+class PageTable:
+    salt: bytes = b""
+    """Sequences share pages only if their salts are equal."""
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    """For each full, indexed page: a hash of the salt and of every token up to its end."""
+
+
+class Cache(Protocol):
+    page_size: int
+    pages: int
+    shares: bool
+    """Whether `fork` works."""
+
+    @property
+    def available(self) -> int:
+        """Pages that no sequence holds."""
+
+    def open(
+        self, table: PageTable, tokens: list[int], reusable: int, max_length: int, spare: int
+    ) -> int | None:
+        """Start an empty table, and return how many of the first `reusable` tokens it holds already.
+
+        Returns None, and leaves it empty, unless all of `tokens` would fit with `spare` pages left.
+        """
+
+    def reserve(self, table: PageTable, start: int, stop: int) -> bool:
+        """Make positions `start:stop` writable, or change nothing and return False."""
+
+    def publish(self, table: PageTable, tokens: list[int], length: int) -> None:
+        """Offer the first `length` tokens to later sequences. They are written by the end of this step."""
+
+    def fork(self, table: PageTable, child: PageTable) -> None: ...
+
+    def release(self, table: PageTable) -> None: ...
+
+    def end_step(self) -> list[tuple[int, int]]:
+        """The (source, target) page copies to make before the step runs."""

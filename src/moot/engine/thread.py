@@ -1,0 +1,106 @@
+"""An engine on a thread of its own."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from moot.core.engine_info import EngineStats
+from moot.core.errors import GenerationError, InputError, describe
+from moot.core.outputs import RequestOutput
+from moot.core.request import Request
+from moot.engine.client import EngineClient, Listener
+from moot.engine.engine import Engine
+from moot.engine.job import Job
+
+_log = logging.getLogger(__name__)
+
+
+class EngineThread(EngineClient):
+    def __init__(self, engine: Engine) -> None:
+        self.info, self.tokenizer = engine.info, engine.tokenizer
+        self._engine: Engine | None = engine
+        self._last_stats = engine.stats()
+        self._inbox: SimpleQueue[Callable[[Engine], None]] = SimpleQueue()
+        self._listeners: dict[str, Listener] = {}
+        self._lock = threading.RLock()  # Reentrant, as a finalizer may close the engine at any moment.
+        self._stopped: str | None = None
+        self._thread = threading.Thread(target=self._run, args=(engine,), name="moot-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    @property
+    def alive(self) -> bool:
+        return self._stopped is None
+
+    def submit(self, requests: Sequence[Request], listener: Listener) -> None:
+        engine = self._engine
+        jobs = [engine.intake.job(request) for request in requests] if engine else []
+        ids = {request.request_id for request in requests}
+        with self._lock:
+            if self._stopped is not None:
+                raise GenerationError(self._stopped)
+            if len(ids) < len(requests) or any(request_id in self._listeners for request_id in ids):
+                raise InputError("a request id is in use already")
+            self._listeners.update(dict.fromkeys(ids, listener))
+            self._inbox.put(partial(_add_all, jobs))
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self._listeners:
+            self._inbox.put(lambda engine: engine.abort(request_id))
+
+    def stats(self) -> EngineStats:
+        engine = self._engine
+        return engine.stats() if engine else self._last_stats
+
+    def close(self) -> None:
+        self._stop("the engine has been closed")
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = self._stopped or reason
+        self._inbox.put(lambda engine: None)  # Wakes the thread.
+        atexit.unregister(self.close)
+
+    def _run(self, engine: Engine) -> None:
+        try:
+            while self._stopped is None:
+                if not engine.has_work:
+                    self._inbox.get()(engine)
+                self._read_inbox(engine)
+                self._deliver(engine.take_outputs())  # Aborts are answered before the next step.
+                if self._stopped is None:
+                    self._deliver(engine.step())
+        except BaseException as error:
+            _log.exception("the engine has failed")
+            self._stop(f"the engine has failed: {type(error).__name__}: {describe(error)}")
+        self._read_inbox(engine)
+        self._deliver(engine.fail_all(self._stopped or ""))
+        self._last_stats, self._engine = engine.stats(), None
+        engine.runner.ops.close()
+
+    def _read_inbox(self, engine: Engine) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()(engine)
+
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            listener = (
+                self._listeners.pop(output.request_id)
+                if output.finished
+                else self._listeners[output.request_id]
+            )
+            try:
+                listener(output)
+            except Exception:
+                _log.exception("a listener has failed, so its request is aborted")
+                self.abort(output.request_id)
+
+
+def _add_all(jobs: list[Job], engine: Engine) -> None:
+    for job in jobs:
+        engine.add(job)

@@ -1,0 +1,152 @@
+"""What a device must offer. `reference` states each operation in plain PyTorch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
+from moot.kernels.table import Table
+
+Matrix = Any
+"""A weight matrix and its bias, in whatever form the back end made of them."""
+Result = TypeVar("Result")
+
+
+class Backend(ABC):
+    """Memory, launches and kernels. The defaults suit a device that is the host.
+
+    A kernel's result may be overwritten by the next call of that kernel with the same output width.
+    """
+
+    device = torch.device("cpu")
+    dtype = "float32"
+    """Of the weights, before any quantisation."""
+    precision = "float32"
+    """`dtype`, or "int8"."""
+    page_size = 64
+    idle_cache_bytes = 1 << 30
+    """Past this, the cache overwrites pages of finished samples before it commits new memory."""
+    prefill_chunk = 512
+    """Past this many prompt tokens, a step gains no speed and only delays the others."""
+    overlaps = False
+    """Whether launches return before the work is done, so that planning ahead pays."""
+
+    # Memory
+
+    def free_memory(self) -> int:
+        """The bytes that weights and cache may still take."""
+        return psutil.virtual_memory().available
+
+    def cache_memory(self, step_bytes: int) -> int:
+        """The bytes for the KV cache, once weights are loaded; a step's activations take `step_bytes`."""
+        return (self.free_memory() - step_bytes) // 2
+
+    def table(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Table:
+        return Table(shape, dtype)
+
+    def vector(self, values: Tensor) -> Tensor:
+        """A norm's weights or a rotary table, as f32 on the device."""
+        return values.to(self.device, torch.float32, copy=True).contiguous()
+
+    @abstractmethod
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """From [outputs, inputs]. A gated matrix is the gate's rows and then the up projection's."""
+
+    def embedding(self, weight: Tensor, head: Matrix | None) -> Matrix:
+        """The matrix for `embed`. `head` is given when it holds the same weights."""
+        return self.matrix(weight) if head is None else head
+
+    @abstractmethod
+    def page_bytes(self, shape: AttentionShape) -> int:
+        """Of one page in one layer."""
+
+    @abstractmethod
+    def kv_cache(self, layers: int, pages: int, shape: AttentionShape) -> Tensor:
+        """[layers, pages, ...], uninitialised. The layout within a page is the back end's own."""
+
+    def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
+        """Copy (source, target) pages in every layer. No copy reads what an earlier one wrote."""
+        pages = cache.numpy()
+        for source, target in copies:
+            pages[:, target] = pages[:, source]
+
+    # Launches
+
+    def upload(self) -> None:  # noqa: B027
+        """Send every marked change of every table to the device."""
+
+    def batch(self, rows: Rows[np.ndarray], history: Table, page_tables: Table) -> Batch:
+        """Put a step's rows on the device. The previous batch may be overwritten."""
+        return Batch(Rows(*map(torch.from_numpy, rows)), history.gpu, page_tables.gpu, shape=None)
+
+    def replay(self, key: Hashable, launch: Callable[[], Result]) -> Result:
+        """Run `launch`, which calls only kernels, and the same ones on the same buffers for equal keys."""
+        return launch()
+
+    def fetch(self, result: Tensor) -> Callable[[], np.ndarray]:
+        """Start copying a result to the host. The function returned waits for the copy."""
+        copy = result.numpy().copy()
+        return lambda: copy
+
+    def warm_rows(self, batch_sizes: Sequence[int]) -> Sequence[int]:
+        """Given the batch sizes to be ready for, the decode steps to run once before serving."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Release threads and recorded launches."""
+
+    # Kernels
+
+    @abstractmethod
+    def embed(self, embedding: Matrix, batch: Batch) -> Tensor:
+        """[tokens, hidden] The residual stream. `NO_TOKEN` gives zeros."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum's RMS norm."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x Wᵀ + b; for a gated matrix, silu(gate) * up."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, head: Matrix, batch: Batch) -> Tensor:
+        """f32 [logit rows, vocabulary] `linear` of the batch's `logit_sources`."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor, float] | None,
+        rotary: Tensor,
+        pages: Tensor,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> Tensor:
+        """Normalise (query weights, key weights, eps) and rotate each head, cache k and v, and return q.
+
+        `rotary` is [positions, head_dim]: the cosines of a position, then its sines.
+        """
+
+    @abstractmethod
+    def attend(self, q: Tensor, pages: Tensor, shape: AttentionShape, batch: Batch) -> Tensor:
+        """[tokens, heads * head_dim] Causal attention over the cache, which holds this step's keys too."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, tables: SamplerTables, batch: Batch, stages: Stage, raw: Tensor | None = None
+    ) -> Tensor:
+        """Apply `stages` to the logits in place. With DRAW, return each row's token (int32).
+
+        A drawn token is also written to the history. A row with a NaN, or with no token left, gives
+        `NO_TOKEN`. `raw` receives every row as it stands after GRAMMAR.
+        """
+
+    @abstractmethod
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores[Tensor]:
+        """The log-probability of each row's token, and of the `count` most likely ones."""

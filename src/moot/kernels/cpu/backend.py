@@ -1,0 +1,220 @@
+"""The CPU back end: each operation becomes a launch, and a step's launches are replayed natively."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moot.core.progress import Progress, no_progress
+from moot.kernels.backend import Backend, Result
+from moot.kernels.cpu import attention, linear, rowwise, sampler, selection
+from moot.kernels.cpu.compiler import compiled
+from moot.kernels.cpu.host import FLOAT_ROWS, INT8_ROWS, LANES, usable_cores
+from moot.kernels.cpu.memory import Arena, aligned
+from moot.kernels.cpu.packing import PackedMatrix, pack, padded_depth
+from moot.kernels.cpu.pool import Pool, Program
+from moot.kernels.cpu.tiles import TILES
+from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
+from moot.kernels.table import Table
+
+_RECORDED_SHAPES = 128
+_ACTIVATION_BYTES = 256 << 10  # Of one block of rows: half of a small L2 cache.
+_QUERIES_TOGETHER = 96
+_STEP_BYTES = {"bfloat16": 32, "float16": 32, "float32": 64, "int8": 33}
+
+
+def _padded(head_dim: int) -> int:
+    return -(-head_dim // (2 * LANES)) * 2 * LANES
+
+
+class CpuBackend(Backend):
+    """Activations are f32 and the cache is f16. `dtype` is how weights are held, unless `int8`."""
+
+    page_size = attention.PAGE_SIZE
+
+    def __init__(
+        self, dtype: str, *, int8: bool = False, threads: int | None = None, progress: Progress = no_progress
+    ) -> None:
+        self.dtype = dtype
+        self.precision = "int8" if int8 else dtype
+        kernels = [TILES[self.precision], TILES["float16"], linear.linear, attention.attend, sampler.sample]
+        kernels += [
+            selection.score,
+            rowwise.embed,
+            rowwise.add_norm,
+            rowwise.take_row,
+            rowwise.rotate_and_store,
+        ]
+        kernels += [linear.quantize_row] * int8
+        for done, kernel in enumerate(kernels):
+            progress("Compiling kernels", done, len(kernels))
+            compiled(kernel)
+        self._pool = Pool(threads or usable_cores())
+        progress("Compiling kernels", len(kernels), len(kernels))
+        self._arena = Arena()
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._programs: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
+        self._recording: Program | None = None
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> PackedMatrix:
+        return pack(weight, bias, gated, self.precision, self._arena)
+
+    def embedding(self, weight: Tensor, head: PackedMatrix | None) -> PackedMatrix:
+        if head is not None and head.precision == self.dtype:
+            return head
+        return pack(weight, None, False, self.dtype, self._arena)
+
+    def page_bytes(self, shape: AttentionShape) -> int:
+        return 2 * shape.kv_heads * (shape.head_dim + _padded(shape.head_dim)) * self.page_size
+
+    def kv_cache(self, layers: int, pages: int, shape: AttentionShape) -> Tensor:
+        return aligned((layers, pages, self.page_bytes(shape) // 2), torch.float16)
+
+    def batch(self, rows: Rows[np.ndarray], history: Table, page_tables: Table) -> Batch:
+        columns = [
+            self._buffer(name, len(column), dtype=torch.int32) for name, column in rows._asdict().items()
+        ]
+        for column, values in zip(columns, rows, strict=True):
+            column.numpy()[:] = values
+        return Batch(Rows(*columns), history.gpu, page_tables.gpu, (len(rows.slots), len(rows.logit_slots)))
+
+    def replay(self, key: Hashable, launch: Callable[[], Result]) -> Result:
+        if key not in self._programs:
+            self._recording = Program()
+            try:
+                result = launch()
+                self._programs[key] = self._recording, result
+            finally:
+                self._recording = None
+            if len(self._programs) > _RECORDED_SHAPES:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(key)
+        program, result = self._programs[key]
+        self._pool.run(program)
+        return result
+
+    def close(self) -> None:
+        self._pool.close()
+        self._programs.clear()
+        self._buffers.clear()
+
+    def _buffer(self, name: str, rows: int, *width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The same memory for the same name and width, until it must grow."""
+        buffer = self._buffers.get((name, *width))
+        if buffer is None or len(buffer) < rows:
+            buffer = self._buffers[name, *width] = aligned((max(64, 1 << rows.bit_length()), *width), dtype)
+            self._programs.clear()  # They hold the old address.
+        return buffer[:rows]
+
+    def _launch(
+        self, kernel: Callable[..., None], items: int, *arguments: Any, scratch_floats: int = 0
+    ) -> None:
+        program = self._recording or Program()
+        program.add(kernel, items, *arguments, scratch_bytes=4 * scratch_floats)
+        if program is not self._recording:
+            self._pool.run(program)
+
+    def embed(self, embedding: PackedMatrix, batch: Batch) -> Tensor:
+        rows, panels = batch.rows, embedding.panels
+        out = self._buffer("embed", len(rows.slots), embedding.inputs)
+        self._launch(
+            rowwise.embed, len(out), panels, panels.shape[1], rowwise.EMBEDDING_PRECISIONS.index(embedding.precision),
+            batch.history, batch.history.shape[1], rows.slots, rows.positions, out, embedding.inputs,
+        )  # fmt: skip
+        return out
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = self._buffer("norm", *residual.shape)
+        self._launch(rowwise.add_norm, len(out), residual, update, weight, float(eps), out, out.shape[1])
+        return out
+
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        return self._multiply(x, matrix, "gated" if matrix.gated else "linear")
+
+    def logits(self, x: Tensor, head: PackedMatrix, batch: Batch) -> Tensor:
+        taken = self._buffer("taken", len(batch.rows.logit_sources), x.shape[1])
+        self._launch(rowwise.take_row, len(taken), x, batch.rows.logit_sources, taken, x.shape[1])
+        return self._multiply(taken, head, "logits")
+
+    def _multiply(self, x: Tensor, matrix: PackedMatrix, name: str) -> Tensor:
+        rows, scales, tallest = len(x), None, FLOAT_ROWS
+        out = self._buffer(name, rows, matrix.outputs)
+        depth = padded_depth(matrix.inputs, matrix.precision)
+        if matrix.precision == "int8":
+            integers, scales = (
+                self._buffer("int16", rows, depth, dtype=torch.int16),
+                self._buffer("scales", rows),
+            )
+            self._launch(linear.quantize_row, rows, x, matrix.inputs, integers, depth, scales)
+            x, tallest = integers, INT8_ROWS
+        stride, pairs = depth * x.element_size(), len(matrix.panels) // 2
+        # Weights are read once a block, so a decode step's rows stay in one even if it spills the L2 cache.
+        most = max(48, _ACTIVATION_BYTES // stride)
+        blocks = max(1, -(-rows // most))
+        block_rows = max(1, -(-rows // (blocks * tallest))) * tallest
+        self._launch(
+            linear.linear, -(-rows // block_rows) * pairs, compiled(TILES[matrix.precision]).address, tallest,
+            x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs, depth,
+            _STEP_BYTES[matrix.precision], matrix.bias, matrix.gated, out, matrix.outputs,
+            scratch_floats=tallest * 2 * LANES,
+        )  # fmt: skip
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor, float] | None,
+        rotary: Tensor,
+        pages: Tensor,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> Tensor:
+        q, padded = self._buffer("q", len(qkv), shape.heads * shape.head_dim), _padded(shape.head_dim)
+        self._launch(
+            rowwise.rotate_and_store, len(q), qkv, *(norms or (None, None, 0.0)), rotary, pages, self.page_size,
+            batch.page_tables, batch.page_tables.shape[1], batch.rows.slots, batch.rows.positions,
+            shape.heads, shape.kv_heads, shape.head_dim, padded, q, scratch_floats=2 * padded,
+        )  # fmt: skip
+        return q
+
+    def attend(self, q: Tensor, pages: Tensor, shape: AttentionShape, batch: Batch) -> Tensor:
+        out, rows = self._buffer("attend", *q.shape), len(q)
+        group, padded, threads = shape.heads // shape.kv_heads, _padded(shape.head_dim), self._pool.threads
+        # Few blocks read shared pages least; enough of them give every thread the same share.
+        blocks = -(-rows * group // _QUERIES_TOGETHER)
+        while blocks * shape.kv_heads % threads and blocks * shape.kv_heads < 4 * threads:
+            blocks += 1
+        block_rows = -(-rows // blocks)
+        self._launch(
+            attention.attend, -(-rows // block_rows) * shape.kv_heads, compiled(TILES["float16"]).address,
+            q, rows, block_rows, pages, batch.page_tables, batch.page_tables.shape[1], batch.rows.slots,
+            batch.rows.positions, shape.kv_heads, group, shape.head_dim, padded, shape.window or 1 << 30, out,
+            scratch_floats=attention.scratch_floats(block_rows * group, padded),
+        )  # fmt: skip
+        return out
+
+    def sample(
+        self, logits: Tensor, tables: SamplerTables, batch: Batch, stages: Stage, raw: Tensor | None = None
+    ) -> Tensor:
+        rows, size = logits.shape
+        tokens = self._buffer("tokens", rows, dtype=torch.int32)
+        self._launch(
+            sampler.sample, rows, logits, raw, size, stages, batch.history, batch.history.shape[1],
+            batch.rows.logit_slots, batch.rows.logit_positions, batch.rows.logit_modes, *tables,
+            tables.bias_ids.shape[1], tables.bad_tokens.shape[1], tokens, scratch_floats=sampler.scratch_floats(size),
+        )  # fmt: skip
+        return tokens
+
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores[Tensor]:
+        rows, size = logits.shape
+        scores = Scores(
+            torch.empty(rows),
+            torch.empty(rows, dtype=torch.int32),
+            torch.empty(rows, count, dtype=torch.int32),
+            torch.empty(rows, count),
+        )
+        self._launch(selection.score, rows, logits, size, tokens, count, *scores)
+        return scores

@@ -1,0 +1,84 @@
+"""Pieces of LLVM IR that the vector primitives and the tiles share."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from moot.kernels.cpu.host import HAS_HALF, LANES
+
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, INTS, SHORTS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I16))
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+
+
+def call(b: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, name), args)
+
+
+def constant(kind: ir.VectorType, value: float) -> ir.Constant:
+    return kind([value] * kind.count)
+
+
+def at(b: ir.IRBuilder, base: ir.Value, offset: ir.Value | int, kind: ir.Type = I8) -> ir.Value:
+    """A pointer to `kind`, `offset` bytes past `base`."""
+    step = I64(offset) if isinstance(offset, int) else offset
+    return b.bitcast(b.gep(b.bitcast(base, I8.as_pointer()), [step]), kind.as_pointer())
+
+
+def shuffle(b: ir.IRBuilder, low: ir.Value, high: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return b.shuffle_vector(low, high, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def broadcast(b: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    one = b.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, I32(0))
+    return shuffle(b, one, one, [0] * lanes)
+
+
+def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, z)
+
+
+def prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+def widen_bfloat16(b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
+    """A panel row's two halves. Word i holds columns i and i + 8, so each half costs one instruction."""
+    words = ir.VectorType(I32, LANES // 2)
+    raw = b.load(at(b, pointer, 0, words), align=2)
+    halves = b.shl(raw, constant(words, 16)), b.and_(raw, constant(words, -65536))
+    return [b.bitcast(half, ir.VectorType(F32, LANES // 2)) for half in halves]
+
+
+def widen_float16(b: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
+    if HAS_HALF:
+        return b.fpext(b.bitcast(shorts, _HALVES), FLOATS)
+    # Keep the sign, move the rest into place, and rebias the exponent by multiplying.
+    moved = b.and_(b.shl(b.sext(shorts, INTS), constant(INTS, 13)), constant(INTS, ~0x70000000))
+    return b.fmul(b.bitcast(moved, FLOATS), constant(FLOATS, 2.0**112))
+
+
+def narrow_float16(b: ir.IRBuilder, floats: ir.Value) -> ir.Value:
+    """Round values within f16's range to it."""
+    if HAS_HALF:
+        return b.bitcast(b.fptrunc(floats, _HALVES), SHORTS)
+    bits = b.bitcast(b.fmul(floats, constant(FLOATS, 2.0**-112)), INTS)
+    odd = b.and_(b.lshr(bits, constant(INTS, 13)), constant(INTS, 1))
+    size = b.lshr(b.add(b.add(bits, constant(INTS, 0xFFF)), odd), constant(INTS, 13))
+    sign = b.and_(b.lshr(bits, constant(INTS, 16)), constant(INTS, 0x8000))
+    return b.trunc(b.or_(size, sign), SHORTS)
+
+
+def load_bfloat16(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    low, high = widen_bfloat16(b, pointer)
+    return shuffle(b, low, high, range(LANES))
+
+
+def load_float16(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return widen_float16(b, b.load(at(b, pointer, 0, SHORTS), align=2))
+
+
+def load_float32(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return b.load(at(b, pointer, 0, FLOATS), align=4)

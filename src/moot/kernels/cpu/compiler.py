@@ -1,0 +1,50 @@
+"""Compile a kernel for this processor once, and keep the result in the user's cache folder."""
+
+import functools
+import hashlib
+import inspect
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+from filelock import FileLock
+
+from moot.kernels.cpu.host import FEATURES
+from moot.kernels.cpu.native import POINTERS
+
+_numba_settings = threading.Lock()
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    # Numba notices edits only to a function's own file, and kernels inline code from their neighbours.
+    digest = hashlib.sha256(f"{numba.__version__} {sorted(FEATURES)}".encode())
+    here = Path(__file__).parent
+    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
+        digest.update(source.read_bytes())
+    root = Path(os.environ.get("MOOT_CACHE_DIR") or platformdirs.user_cache_dir("moot"))
+    folder = root / "kernels" / digest.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # A read-only home: compile for this process alone.
+        return Path(tempfile.mkdtemp(prefix="moot-kernels-"))
+    return folder
+
+
+@functools.cache
+def compiled(function: Callable[..., None]) -> Any:
+    """The function as C code, with `address` and `ctypes`. It takes pointers and ints, as annotated."""
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    signature = numba.void(*(POINTERS.get(kind, numba.int64) for kind in kinds))
+    with _numba_settings, FileLock(_cache_folder() / "lock"):
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
+        try:
+            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        finally:
+            numba.config.CACHE_DIR = usual

@@ -1,0 +1,94 @@
+"""Matrix products over packed weights, with bias and the gated activation fused in."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from moot.kernels.cpu.host import LANES
+from moot.kernels.cpu.native import Bytes, Floats, Shorts, call_with, inlined, is_given
+from moot.kernels.cpu.vectors import (
+    LOG2_E,
+    Vector,
+    exp2,
+    largest,
+    load,
+    load_first,
+    maximum,
+    splat,
+    store_first,
+    store_int16,
+    total,
+)
+
+STREAM_AHEAD = 2048
+"""How many bytes ahead to prefetch weights that are used once."""
+
+
+@inlined
+def _silu(x: Vector) -> Vector:
+    return x / (exp2(maximum(-80.0, x) * -LOG2_E) + 1.0)
+
+
+def linear(
+    item: int,
+    sums: Floats,
+    tile: int,
+    tallest: int,
+    x: Bytes,
+    x_stride: int,
+    row_scales: Floats,
+    rows: int,
+    block_rows: int,
+    w: Bytes,
+    panel_bytes: int,
+    pairs: int,
+    depth: int,
+    step_bytes: int,
+    bias: Floats,
+    gated: int,
+    out: Floats,
+    outputs: int,
+) -> None:
+    """An item is one pair of panels times one block of rows, which is sized to stay in the L2 cache."""
+    pair, first = item % pairs, item // pairs * block_rows
+    count = min(block_rows, rows - first)
+    tiles = (count + tallest - 1) // tallest
+    panels = w + pair * 2 * panel_bytes
+    for index in range(tiles):
+        start, end = first + count * index // tiles, first + count * (index + 1) // tiles
+        if tiles == 1:
+            ahead, step = STREAM_AHEAD, step_bytes
+        else:  # Each tile fetches its share of the next pair, so memory is busy for as long as the arithmetic.
+            ahead, step = 2 * panel_bytes + panel_bytes * index // tiles, (step_bytes + tiles - 1) // tiles
+        source = x + start * x_stride
+        call_with(
+            tile,
+            (end - start, source, x_stride, 2, panels, panel_bytes, depth, sums, 8 * LANES, 0, ahead, step),
+        )
+        for row in range(start, end):
+            low, high = load(sums + (row - start) * 2 * LANES), load(sums + ((row - start) * 2 + 1) * LANES)
+            if is_given(row_scales):
+                low, high = low * row_scales[row], high * row_scales[row]
+            if is_given(bias):
+                low, high = low + load(bias + pair * 2 * LANES), high + load(bias + (pair * 2 + 1) * LANES)
+            column = pair * LANES if gated else pair * 2 * LANES
+            target = out + (row * outputs + column)
+            if gated:
+                store_first(target, outputs - column, _silu(low) * high)
+            else:
+                store_first(target, outputs - column, low)
+                store_first(target + LANES, outputs - column - LANES, high)
+
+
+def quantize_row(row: int, _: Bytes, x: Floats, width: int, out: Shorts, depth: int, scales: Floats) -> None:
+    """Activations for int8 weights: int16 with one scale a row, padded with zeros to `depth`."""
+    source = x + row * width
+    peaks, poison = splat(1e-30), splat(0.0)
+    for i in range(0, width, LANES):
+        values = load_first(source + i, width - i, 0.0)
+        peaks = maximum(maximum(values, values * -1.0), peaks)
+        poison = poison + values * 0.0
+    scale = largest(peaks) / np.float32(32767)
+    scales[row] = scale + total(poison)  # Integers cannot carry a NaN onward, so the scale does.
+    for i in range(0, depth, LANES):
+        store_int16(out + (row * depth + i), load_first(source + i, width - i, 0.0) * (np.float32(1) / scale))

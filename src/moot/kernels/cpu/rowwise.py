@@ -1,0 +1,145 @@
+"""The kernels between the matrix products. An item is one token's row."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from moot.kernels.cpu.host import LANES
+from moot.kernels.cpu.native import Bytes, Floats, Ints, Shorts, as_shorts, float_from, inlined, is_given
+from moot.kernels.cpu.vectors import (
+    copy_scaled,
+    fill,
+    fma,
+    lane,
+    load,
+    load_bfloat16,
+    load_first,
+    load_float16,
+    splat,
+    store_first,
+    store_float16,
+    total,
+)
+
+EMBEDDING_PRECISIONS = ("bfloat16", "float16", "float32")
+
+
+def embed(
+    row: int,
+    _: Bytes,
+    panels: Bytes,
+    panel_bytes: int,
+    precision: int,
+    history: Ints,
+    max_length: int,
+    slots: Ints,
+    positions: Ints,
+    out: Floats,
+    width: int,
+) -> None:
+    """Reads a column of a packed matrix, so tied embeddings are held once."""
+    token, target = history[slots[row] * max_length + positions[row]], out + row * width
+    if token < 0:
+        fill(target, width, 0.0)
+        return
+    panel = panels + token // LANES * panel_bytes
+    for i in range(width):
+        if precision == 0:
+            values = load_bfloat16(panel + i * 2 * LANES)
+        elif precision == 1:
+            values = load_float16(panel + i * 2 * LANES)
+        else:
+            values = load(panel + i * 4 * LANES)
+        target[i] = lane(values, token % LANES)
+
+
+@inlined
+def _rms_norm(source: Floats, weight: Floats, target: Floats, width: int, eps: float) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        x = load_first(source + i, width - i, 0.0)
+        squares = fma(x, x, squares)
+    scale = np.float32(1 / math.sqrt(total(squares) / width + eps))
+    for i in range(0, width, LANES):
+        x = load_first(source + i, width - i, 0.0)
+        store_first(target + i, width - i, x * scale * load_first(weight + i, width - i, 0.0))
+
+
+def add_norm(
+    row: int, _: Bytes, residual: Floats, update: Floats, weight: Floats, eps: int, out: Floats, width: int
+) -> None:
+    start = row * width
+    if is_given(update):
+        for i in range(start, start + width, LANES):
+            left = start + width - i
+            store_first(
+                residual + i, left, load_first(residual + i, left, 0.0) + load_first(update + i, left, 0.0)
+            )
+    _rms_norm(residual + start, weight, out + start, width, float_from(eps))
+
+
+def take_row(row: int, _: Bytes, x: Floats, sources: Ints, out: Floats, width: int) -> None:
+    copy_scaled(x + sources[row] * width, out + row * width, width, 1.0)
+
+
+@inlined
+def _rotate(head: Floats, norm: Floats, eps: float, angles: Floats, target: Floats, head_dim: int) -> None:
+    half = head_dim // 2
+    if is_given(norm):
+        _rms_norm(head, norm, target, head_dim, eps)
+        head = target
+    for i in range(0, half, LANES):
+        low, high = load_first(head + i, half - i, 0.0), load_first(head + (half + i), half - i, 0.0)
+        cos, sin = load_first(angles + i, half - i, 0.0), load_first(angles + (half + i), half - i, 0.0)
+        store_first(target + i, half - i, low * cos - high * sin)
+        store_first(target + (half + i), half - i, high * cos + low * sin)
+
+
+def rotate_and_store(
+    row: int,
+    key: Floats,
+    qkv: Floats,
+    q_norm: Floats,
+    k_norm: Floats,
+    eps: int,
+    rotary: Floats,
+    pages: Shorts,
+    page_size: int,
+    page_tables: Ints,
+    max_pages: int,
+    slots: Ints,
+    positions: Ints,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    padded_dim: int,
+    out: Floats,
+) -> None:
+    """Writes the layout that `attention` describes."""
+    position = positions[row]
+    source, angles = qkv + row * (heads + 2 * kv_heads) * head_dim, rotary + position * head_dim
+    page, offset = page_tables[slots[row] * max_pages + position // page_size], position % page_size
+    halves = as_shorts(key + padded_dim)
+    for head in range(heads + kv_heads):
+        is_query = head < heads
+        target = out + (row * heads + head) * head_dim if is_query else key
+        _rotate(
+            source + head * head_dim,
+            q_norm if is_query else k_norm,
+            float_from(eps),
+            angles,
+            target,
+            head_dim,
+        )
+        if is_query:
+            continue
+        keys = pages + (page * kv_heads + head - heads) * (head_dim + padded_dim) * page_size
+        values, value = keys + head_dim * page_size, source + (head + kv_heads) * head_dim
+        for i in range(0, padded_dim, LANES):
+            store_float16(halves + i, load_first(key + i, head_dim - i, 0.0))
+            store_float16(values + (i * page_size + offset * LANES), load_first(value + i, head_dim - i, 0.0))
+        column = keys + (offset // LANES * head_dim * LANES + offset % LANES)
+        for i in range(head_dim):
+            column[i * LANES] = halves[i]

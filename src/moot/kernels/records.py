@@ -1,0 +1,124 @@
+"""The arguments that kernels take, the same on every back end."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+NO_TOKEN = -1
+"""Stands for a virtual token in the history, and is what a row with nothing left to draw gives."""
+
+
+class RowMode(IntEnum):
+    GIVEN = 0
+    """The token is in the history already (a prompt's, or forced); the row is there to be scored."""
+    DRAW = 1
+    DRAW_MASKED = 2
+    """As DRAW, after the grammar mask in the same row of `SamplerTables.masks`."""
+
+
+class Stage(IntFlag):
+    """The sampler's work, in order. Without plug-ins, one call does it all."""
+
+    GRAMMAR = 1
+    RULES = 2
+    """Allowed ids, logit bias, min_tokens and bad words."""
+    PENALTIES = 4
+    SCALE = 8
+    """Temperature, then min-p. A greedy row is left as it is."""
+    DRAW = 16
+    """Top-k, top-p and the draw."""
+    ALL = 31
+
+
+class Rows(NamedTuple, Generic[Array]):
+    """One step's rows, all int32.
+
+    A sequence's tokens are adjacent and in order, and so are sequences that share leading pages.
+    """
+
+    slots: Array
+    """[tokens]"""
+    positions: Array
+    """[tokens]"""
+    logit_sources: Array
+    """[logit rows] The token row that each row of logits is computed from."""
+    logit_slots: Array
+    """[logit rows]"""
+    logit_positions: Array
+    """[logit rows] The position of the token that the row predicts."""
+    logit_modes: Array
+    """[logit rows] A `RowMode`."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`Rows` on the device. A back end may pad them: padding has slot -1, and its results are dropped."""
+
+    rows: Rows[Tensor]
+    history: Tensor
+    """int32 [slots, max length] Every slot's tokens. `embed` reads them here and `sample` writes them here."""
+    page_tables: Tensor
+    """int32 [slots, max pages]"""
+    shape: Hashable | None
+    """Batches of one shape use the same buffers and launches, so they can be replayed. None: never."""
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    """A query sees this many keys, its own included. 0 means all."""
+
+
+class SamplerTables(NamedTuple):
+    """Each slot's settings. The lists of ids share one width, and their lengths stand in `counts`."""
+
+    temperature: Tensor
+    """f32 [slots] 0 is greedy."""
+    top_k: Tensor
+    """int32 [slots] The vocabulary's size when off."""
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+    """int64 [slots]"""
+    penalties: Tensor
+    """f32 [slots, 3] Repetition, frequency, presence."""
+    counts: Tensor
+    """int32 [slots, len(Count)]"""
+    allowed_ids: Tensor
+    bias_ids: Tensor
+    bias_values: Tensor
+    stop_ids: Tensor
+    """Masked at positions below `Count.MIN_LENGTH`."""
+    bad_tokens: Tensor
+    """The bad words' tokens, end to end. A word's last token is stored as `~token`."""
+    masks: Tensor
+    """int32 [logit rows, ceil(vocabulary / 32)] Bit t % 32 of word t // 32 allows token t."""
+
+
+class Count(IntEnum):
+    """The columns of `SamplerTables.counts`."""
+
+    PROMPT_LENGTH = 0
+    MIN_LENGTH = 1
+    ALLOWED_IDS = 2
+    BIASES = 3
+    STOP_IDS = 4
+    BAD_TOKENS = 5
+
+
+class Scores(NamedTuple, Generic[Array]):
+    logprobs: Array
+    """f32 [rows] Of each row's token."""
+    ranks: Array
+    """int32 [rows] How many logits are at least that token's."""
+    top_ids: Array
+    """int32 [rows, count] Most likely first; ties go to the lower id."""
+    top_logprobs: Array

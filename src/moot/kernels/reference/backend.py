@@ -1,0 +1,87 @@
+"""The model's operations, written to be read."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moot.kernels.backend import Backend, Matrix
+from moot.kernels.records import NO_TOKEN, AttentionShape, Batch, SamplerTables, Scores, Stage
+from moot.kernels.reference import sampling
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+class ReferenceBackend(Backend):
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return self.vector(weight), None if bias is None else self.vector(bias), gated
+
+    def page_bytes(self, shape: AttentionShape) -> int:
+        return self.kv_cache(1, 1, shape).nbytes
+
+    def kv_cache(self, layers: int, pages: int, shape: AttentionShape) -> Tensor:
+        return torch.empty(layers, pages, self.page_size, 2, shape.kv_heads, shape.head_dim)
+
+    def embed(self, embedding: Matrix, batch: Batch) -> Tensor:
+        tokens = batch.history[batch.rows.slots, batch.rows.positions]
+        return embedding[0][tokens] * (tokens != NO_TOKEN)[:, None]
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, eps)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weight, bias, gated = matrix
+        y = F.linear(x, weight, bias)
+        if not gated:
+            return y
+        gate, up = y.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def logits(self, x: Tensor, head: Matrix, batch: Batch) -> Tensor:
+        return self.linear(x[batch.rows.logit_sources], head)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor, float] | None,
+        rotary: Tensor,
+        pages: Tensor,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> Tensor:
+        slots, positions = batch.rows.slots, batch.rows.positions
+        heads = qkv.unflatten(1, (-1, shape.head_dim))
+        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if norms is not None:
+            q, k = _rms_norm(q, norms[0], norms[2]), _rms_norm(k, norms[1], norms[2])
+        cos, sin = rotary[positions, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        page = batch.page_tables[slots, positions // self.page_size]
+        pages[page, positions % self.page_size] = torch.stack([rotate(k), v], dim=1)
+        return rotate(q).flatten(1)
+
+    def attend(self, q: Tensor, pages: Tensor, shape: AttentionShape, batch: Batch) -> Tensor:
+        out = torch.empty_like(q)
+        rows = zip(batch.rows.slots.tolist(), batch.rows.positions.tolist(), strict=True)
+        for row, (slot, position) in enumerate(rows):
+            seen = torch.arange(max(0, position + 1 - shape.window) if shape.window else 0, position + 1)
+            k, v = pages[batch.page_tables[slot, seen // self.page_size], seen % self.page_size].unbind(1)
+            query = q[row].view(shape.kv_heads, -1, shape.head_dim)
+            weights = (torch.einsum("hgd,thd->hgt", query, k) * shape.head_dim**-0.5).softmax(-1)
+            out[row] = torch.einsum("hgt,thd->hgd", weights, v).flatten()
+        return out
+
+    def sample(
+        self, logits: Tensor, tables: SamplerTables, batch: Batch, stages: Stage, raw: Tensor | None = None
+    ) -> Tensor:
+        return sampling.sample(logits, tables, batch, stages, raw)
+
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores[Tensor]:
+        return sampling.score(logits, tokens, count)

@@ -1,0 +1,111 @@
+"""Find a checkpoint, on disk or on the hub, and read its tensors one at a time."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from moot.core.errors import InputError, describe
+from moot.core.progress import Progress, no_progress
+from moot.models.hub import download
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_PRECISIONS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def fetch_checkpoint(
+    model: str | Path,
+    revision: str | None = None,
+    progress: Progress = no_progress,
+    *,
+    check: Callable[[Path], object] | None = None,
+) -> Path:
+    """The local folder of a model, downloaded if it is a hub id. `check` can refuse it before the weights come."""
+    folder = Path(model).expanduser()
+    if not str(model).strip():
+        raise InputError("the model's name is empty: give a hub id or a folder")
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"revision is for hub models, and {folder} is a folder")
+        return folder
+    if folder.exists():
+        raise InputError(
+            f"{folder} is a file: give the folder that holds config.json and .safetensors weights"
+        )
+    return download(str(model), revision, progress, check)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path.parent} has no {path.name}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {describe(error)}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not index.exists():
+        raise InputError(
+            f"{folder} has no model.safetensors; other weight formats, such as .bin, are not read"
+        )
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(s, str) and Path(s).name == s for s in shards.values()
+    ):
+        raise InputError(f"{index} must have a weight_map that names files beside it")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+class Checkpoint:
+    """The tensors of a folder of safetensors files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        header = file.get_slice(name)
+                        self._entries[name] = path, tuple(header.get_shape()), header.get_dtype()
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"the weight file {path} is damaged or missing: {describe(error)}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def precision(self) -> str:
+        """The dtype of the largest tensor."""
+        if not self._entries:
+            raise InputError(f"the weight files in {self.folder} are empty")
+        return self._precision_of(max(self._entries, key=lambda name: math.prod(self._entries[name][1])))
+
+    def _precision_of(self, name: str) -> str:
+        stored = self._entries[name][2]
+        if stored not in _PRECISIONS:
+            raise InputError(f"{name} is stored as {stored}; only bf16, f16 and f32 weights are supported")
+        return _PRECISIONS[stored]
+
+    def read(self, name: str, *shape: int) -> "Tensor":
+        if name not in self._entries:
+            raise InputError(f"the weights in {self.folder} lack {name}")
+        path, stored_shape, _ = self._entries[name]
+        self._precision_of(name)
+        if stored_shape != shape:
+            raise InputError(f"{name} in {path} has shape {stored_shape}, but config.json implies {shape}")
+        # A mapping of its own ends with the tensor, so the whole file is never resident beside its copy.
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)

@@ -1,0 +1,68 @@
+"""Download a model's files from the Hugging Face hub."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from moot.core.errors import InputError, describe
+from moot.core.progress import Progress
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "*.jinja",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def _reporting_bar(stage: str, progress: Progress) -> type:
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.pop("name", None)
+            super().__init__(*args, **kwargs | {"disable": False, "leave": False})
+
+        def display(self, *_: Any, **__: Any) -> bool:
+            if self.unit == "B" and self.total:
+                progress(stage, int(self.n), int(self.total))
+            return False
+
+    return Bar
+
+
+def download(
+    model: str, revision: str | None, progress: Progress, check: Callable[[Path], object] | None
+) -> Path:
+    """With no network, the hub's cache serves what it has."""
+    from huggingface_hub import errors, snapshot_download
+
+    def fetch(patterns: list[str]) -> Path:
+        bar = _reporting_bar(f"Downloading {model}", progress)
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+
+    try:
+        if check is not None:
+            check(fetch(_SMALL_FILES))
+        return fetch(_SMALL_FILES + _WEIGHT_FILES)
+    except errors.HFValidationError:
+        raise InputError(f"the model {model} is neither a folder nor a hub id") from None
+    except errors.GatedRepoError:
+        raise InputError(
+            f"the model {model} is gated: accept its terms on the hub and set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"the model {model} has no revision {revision}") from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(
+            f"the model {model} is not a folder, and the hub has no public model of that name"
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        reason = describe(error.__cause__ or error)[:160]
+        raise InputError(
+            f"the model {model} is not a folder or in the cache, and the hub failed: {reason}"
+        ) from None
