@@ -51,6 +51,7 @@ def test_continued_leaves_out_what_stopped_the_sample(ending, keep, tokens, text
         prompt_tokens=[1, 2], output_tokens=[5, 6, 7], output_str="said", generated_tokens=3
     )
     task.finish_reason, task.stop_reason = ending
+    task.ends_in_stop_token = ending in [("stop", None), ("stop", 7)]
     more = task.continued("!", keep_tokens=keep, max_tokens=4)
     assert (more.input_tokens, more.append_str, more.max_tokens) == (tokens, text, 4)
     assert (more.output_str, more.generated_tokens) == (None, 0)

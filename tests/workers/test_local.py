@@ -129,6 +129,14 @@ def test_a_continuation_reads_its_sample_from_the_cache(llm):
     assert llm.engine.stats().cached_prompt_tokens - before >= len(known) - 1
 
 
+def test_a_continuation_drops_the_end_token_but_no_text(llm):
+    ended = GenerationTask(input_str="a", allowed_token_ids=[2, 50], min_tokens=3, logit_bias={2: 100})
+    constrained = GenerationTask(input_str="a", structured_outputs=StructuredOutputsParams(regex="[0-9]{3}"))
+    for task in run(llm.worker, ended, constrained):
+        assert task.finish_reason == "stop"
+        assert llm.get_tokenizer().decode(task.continued().input_tokens) == "a" + task.output_str
+
+
 def test_concurrent_streams_grow_by_their_steps_and_are_counted(llm):
     whole = run(llm.worker, GenerationTask(input_str="hello", **SEEDED))
     counter = GenerationTokenCounter()

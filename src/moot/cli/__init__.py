@@ -1,6 +1,7 @@
 """The `moot` command: it parses arguments and prints."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,4 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
         status = BROKEN_PIPE
+    if arguments is None:  # The process is ending: another Ctrl-C should end it at once, with no traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(status)

@@ -22,7 +22,12 @@ WRONG_INPUT = 2
 FAILURE = 1
 _BAD_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+# Plain help, because Rich's tables cut long flag names short.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 app.command()(ask)
 app.command("eval")(evaluate)
 app.command()(replay)

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from moot.core.build_config import BuildConfig
 from moot.core.engine_options import DEFAULT_MODEL, EngineOptions
 from moot.core.errors import InputError, describe
-from moot.strategies.options import READ_ONLY_BY, VoteOptions
+from moot.strategies.options import VoteOptions
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
@@ -33,7 +33,6 @@ class Flag:
     keyword: str
     kind: Any
     help: str
-    panel: str
     default: Any = None
     """Only shown in the help. The default itself belongs to whoever takes the keyword."""
     aliases: tuple[str, ...] = ()
@@ -52,7 +51,6 @@ class Flag:
             *self.aliases,
             help=f"{self.help} Default: {default}." if shown else self.help,
             metavar=self.metavar,
-            rich_help_panel=self.panel,
             show_default=False,
         )
         annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
@@ -94,7 +92,7 @@ def flags(
     return decorate
 
 
-def _field(model: type[BaseModel], name: str, panel: str, help: str = "", **changes: Any) -> Flag:
+def _field(model: type[BaseModel], name: str, help: str = "", **changes: Any) -> Flag:
     """The flag for a field of a settings model, which also checks its value."""
     field = model.model_fields[name]
     kind: Any = field.annotation
@@ -105,9 +103,7 @@ def _field(model: type[BaseModel], name: str, panel: str, help: str = "", **chan
     help = help or field.description or ""
     if get_origin(kind) is Literal:
         kind, help = str, f"{help} One of {', '.join(get_args(kind))}."
-    return Flag(
-        field.alias or name, **{"kind": kind, "default": field.default} | changes, help=help, panel=panel
-    )
+    return Flag(field.alias or name, **{"kind": kind, "default": field.default} | changes, help=help)
 
 
 def _json_object(given: str) -> dict[str, Any]:
@@ -137,7 +133,7 @@ _SPECIAL_VOTE_FLAGS: dict[str, dict[str, Any]] = {
     },
 }
 _BUILD_HELP = {
-    "max_input_len": "Refuse longer prompts. The default limits nothing.",
+    "max_input_len": "Refuse longer prompts. The default, 1024, limits nothing.",
     "max_seq_len": "The most tokens in a prompt and its sample together. Default: the model's context.",
     "opt_batch_size": "The batch size to tune for.",
     "max_batch_size": "The most samples in one step.",
@@ -158,47 +154,43 @@ _SPECIAL_BUILD_FLAGS: dict[str, dict[str, Any]] = {
     "max_seq_len": {"aliases": ("--max-model-len",)},
     "max_batch_size": {"aliases": ("--max-num-seqs",)},
     "max_num_tokens": {"aliases": ("--max-num-batched-tokens",)},
+    "max_input_len": {"default": None},
     "kv_cache_type": {"kind": str, "parse": str.lower},
 }
 
-MODEL = (
-    Flag("model", str, "A hub id, a checkpoint folder or a built engine.", "Model", DEFAULT_MODEL, ("-m",)),
-)
+MODEL = (Flag("model", str, "A hub id, a checkpoint folder or a built engine.", DEFAULT_MODEL, ("-m",)),)
 ENGINE = (
-    _field(EngineOptions, "revision", "Model", "A branch, tag or commit on the hub."),
-    _field(EngineOptions, "device", "Model", "auto, cpu, cuda or cuda:N."),
-    _field(EngineOptions, "dtype", "Model", "The precision of the weights."),
-    _field(EngineOptions, "quantization", "Model", "Quantise the weights as they load."),
-    _field(EngineOptions, "threads", "Model", "CPU threads. Default: all that the process may use."),
-    _field(EngineOptions, "kv_cache_tokens", "Model", "The size of the KV cache. Default: what fits."),
-    _field(EngineOptions, "gpu_memory_utilization", "Model", "The share of GPU memory to use."),
+    _field(EngineOptions, "revision", "A branch, tag or commit on the hub."),
+    _field(EngineOptions, "device", "auto, cpu, cuda or cuda:N."),
+    _field(EngineOptions, "dtype", "The precision of the weights."),
+    _field(EngineOptions, "quantization", "Quantise the weights as they load."),
+    _field(EngineOptions, "threads", "CPU threads. Default: all that the process may use."),
+    _field(EngineOptions, "kv_cache_tokens", "The size of the KV cache. Default: what fits."),
+    _field(EngineOptions, "gpu_memory_utilization", "The share of GPU memory to use."),
     Flag(
         "build_config",
         str,
         "A BuildConfig. Flags override it.",
-        "Build",
         None,
         (),
         "JSON|FILE",
         _build_config,
     ),
     *(
-        _field(BuildConfig, name, "Build", help, **_SPECIAL_BUILD_FLAGS.get(name, {}))
+        _field(BuildConfig, name, help, **_SPECIAL_BUILD_FLAGS.get(name, {}))
         for name, help in _BUILD_HELP.items()
     ),
 )
 REMOTE = (
-    Flag("base_url", str, "Vote over this OpenAI-compatible server instead of loading a model.", "Model"),
-    Flag("api_key", str, "The server's key. Default: $OPENAI_API_KEY.", "Model"),
+    Flag("base_url", str, "Vote over this OpenAI-compatible server instead of loading a model."),
+    Flag("api_key", str, "The server's key. Default: $OPENAI_API_KEY."),
 )
 REPLICAS = (
-    Flag("replicas", int, "Run this many engines as Ray actors.", "Model"),
-    Flag("ray_address", str, "Join this Ray cluster instead of starting one.", "Model"),
+    Flag("replicas", int, "Run this many engines as Ray actors."),
+    Flag("ray_address", str, "Join this Ray cluster instead of starting one."),
 )
 VOTE = tuple(
-    _field(
-        VoteOptions, name, "Strategy" if name in READ_ONLY_BY else "Vote", **_SPECIAL_VOTE_FLAGS.get(name, {})
-    )
+    _field(VoteOptions, name, **_SPECIAL_VOTE_FLAGS.get(name, {}))
     for name, field in VoteOptions.model_fields.items()
     if not field.exclude
 )

@@ -137,6 +137,8 @@ class GenerationTask(Task):
     prompt_token_count: int | None = _output()
     finish_reason: FinishReason | None = _output()
     stop_reason: int | str | None = _output()
+    ends_in_stop_token: bool | None = _output()
+    """The last of `output_tokens` is an end-of-sequence or stop id, not text."""
     logprobs: list[PositionLogprobs] | None = _output()
     prompt_logprobs: list[PositionLogprobs | None] | None = _output()
     cumulative_logprob: float | None = _output()
@@ -239,7 +241,7 @@ class GenerationTask(Task):
             # A stop string can begin inside a token, so the text is what marks the place.
             prompt = {"input_tokens": self.prompt_tokens, "append_str": (self.output_str or "") + text}
         else:
-            kept = self.output_tokens[:-1] if self.finish_reason == "stop" else self.output_tokens
+            kept = self.output_tokens[:-1] if self.ends_in_stop_token else self.output_tokens
             prompt = {"input_tokens": self.prompt_tokens + kept, "append_str": text}
         return self.fresh(resume_tokens=None, **prompt | changes)
 

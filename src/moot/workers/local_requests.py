@@ -87,6 +87,12 @@ class RunningTask:
         task.output_str = first.text if self.request.params.detokenize else None
         task.output_tokens = first.token_ids or list(self.request.resume_token_ids)
         task.finish_reason, task.stop_reason = first.finish_reason, first.stop_reason
+        if first.finish_reason == "stop" and first.token_ids:
+            # A constraint that is complete also stops a sample, with no such token.
+            task.ends_in_stop_token = first.token_ids[-1] in (
+                first.stop_reason,
+                *self._engine.info.eos_token_ids,
+            )
         task.logprobs, task.cumulative_logprob = first.logprobs, first.cumulative_logprob
         task.confidences, task.generation_logits = first.confidences, first.generation_logits
         if outputs and task.listener is not None:
