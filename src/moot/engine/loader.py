@@ -60,7 +60,15 @@ def assemble(
         eos_token_ids=tuple(dict.fromkeys([tokenizer.eos_token_id] * known_end + list(config.eos_token_ids))),
         sampling_defaults=config.sampling_defaults,
     )
-    sampler = Sampler(ops, limits.slots, limits.logit_rows, limits.max_length, config.vocab_size)
+    sampler = Sampler(
+        ops,
+        limits.slots,
+        limits.logit_rows,
+        info.max_seq_len,
+        info.vocab_size,
+        options.logits_processors,
+        name,
+    )
     drafter = Drafter(build.max_draft_len) if build.max_draft_len and not sampler.has_plugins else None
     soft_limit = (
         None if options.kv_cache_tokens else ops.idle_cache_bytes // memory_plan.page_bytes(config, ops)

@@ -13,6 +13,11 @@ from moot.sampling.states import TableMaker
 MAX_BAD_TOKENS = 1 << 17
 
 
+def clamped_bias(bias: float) -> float:
+    """Finite in f32, so that a masked token stays masked and does not become NaN."""
+    return min(max(bias, -1e30), 1e30)
+
+
 @dataclass(frozen=True)
 class TokenRules:
     """The parts of a request's settings that depend on the model and its tokenizer."""
@@ -23,6 +28,7 @@ class TokenRules:
     held_back_ids: tuple[int, ...]
     """The ids that `min_tokens` masks: as in vLLM, the end ids too when they are ignored."""
     bad_tokens: np.ndarray
+    eos_token_id: int | None = None
 
     @classmethod
     def of(
@@ -43,7 +49,8 @@ class TokenRules:
             )
         ends = tuple(dict.fromkeys([*params.stop_token_ids, *eos_token_ids]))
         stops = frozenset(params.stop_token_ids if params.ignore_eos else ends)
-        return cls(prompt_length, stops, ends[:MAX_LISTED_IDS], np.array(bad, np.int32))
+        eos = None if params.ignore_eos else next(iter(eos_token_ids), None)
+        return cls(prompt_length, stops, ends[:MAX_LISTED_IDS], np.array(bad, np.int32), eos)
 
 
 class RuleTables:
@@ -70,7 +77,7 @@ class RuleTables:
         for table, values in (
             (self.allowed_ids, allowed),
             (self.bias_ids, list(bias)),
-            (self.bias_values, [min(max(value, -1e30), 1e30) for value in bias.values()]),
+            (self.bias_values, [clamped_bias(value) for value in bias.values()]),
             (self.stop_ids, held_back),
             (self.bad_tokens, rules.bad_tokens),
         ):

@@ -27,7 +27,8 @@ class SamplingStates:
     def add_request(self, req_idx: int, sampling_params: SamplingParams, seed: int | None = None) -> None:
         """`seed` is the sample's own, if it is not the one in the parameters."""
         params, size = sampling_params, self.vocab_size
-        seed = next(s for s in (seed, params.seed, random_seed()) if s is not None)
+        if seed is None:
+            seed = random_seed() if params.seed is None else params.seed
         self.temperature.np[req_idx] = min(params.temperature, 1e30)
         self.top_k.np[req_idx] = params.top_k if 0 < params.top_k < size else size
         self.top_p.np[req_idx] = max(params.top_p, 1e-30)

@@ -1,0 +1,1 @@
+"""Users' logits processors: vLLM's two interfaces outside, and one inside."""

@@ -1,0 +1,132 @@
+"""Run the plug-ins between the fused sampler's stages, and keep their failures small."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moot.core.errors import InputError, describe
+from moot.core.sampling_params import SamplingParams
+from moot.kernels.backend import Backend
+from moot.kernels.records import RowMode, Rows, Stage
+from moot.kernels.table import Table
+from moot.sampling.plugins.by_row import RowPlugin
+from moot.sampling.plugins.by_slot import SlotPlugin
+from moot.sampling.plugins.interface import LogitsProcessor, SampleParams, VllmConfig, checked_logits
+from moot.sampling.plugins.loading import is_by_row
+from moot.sampling.plugins.plugin import Plugin, Seat
+from moot.sampling.rules import TokenRules
+
+_log = logging.getLogger(__name__)
+
+
+def _failure(name: str, error: Exception) -> str:
+    return f"the logits processor {name} failed: {type(error).__name__}: {describe(error)}"
+
+
+class PluginChain:
+    """Needs an engine without drafts or overlap: a slot draws one token a step, and knows all before it."""
+
+    def __init__(
+        self, classes: Sequence[type[LogitsProcessor]], config: VllmConfig, ops: Backend, history: Table
+    ) -> None:
+        self._classes, self._history = classes, history
+        self._replaced = {name: off for cls in classes for name, off in cls._replaces.items()}
+        plugins = [self._plugin(cls, config, ops) for cls in classes]
+        self._plugins = sorted(plugins, key=lambda plugin: plugin.follows)
+        self._seats: dict[int, Seat] = {}
+
+    def _plugin(self, cls: type[LogitsProcessor], config: VllmConfig, ops: Backend) -> Plugin:
+        name, vocab_size = cls.__name__, config.model_config.vocab_size
+        try:
+            if is_by_row(cls):
+                return RowPlugin(name, partial(cls, config, ops.device, ops.device.type == "cuda"))
+            return SlotPlugin(name, partial(cls, config), ops, self._history, vocab_size)
+        except Exception as error:
+            raise InputError(_failure(name, error)) from error
+
+    def validate(self, params: SamplingParams) -> None:
+        for cls in self._classes:
+            try:
+                cls.validate_params(params)
+            except ValueError:
+                raise
+            except Exception as error:
+                raise InputError(_failure(cls.__name__, error)) from error
+
+    def fused_params(self, params: SamplingParams) -> SamplingParams:
+        """The settings that are left to the fused sampler."""
+        return params.model_copy(update=self._replaced)
+
+    def admit(
+        self, slot: int, params: SamplingParams, seed: int, rules: TokenRules, tokens: list[int]
+    ) -> None:
+        own = {
+            "n": 1,
+            "seed": None if params.seed is None else seed,
+            "all_stop_token_ids": set(rules.held_back_ids),
+            "eos_token_id": rules.eos_token_id,
+        }
+        sample_params = SampleParams.model_construct(params.model_fields_set, **vars(params) | own)
+        self._seats[slot] = Seat(slot, sample_params, rules.prompt_length, tokens)
+
+    def release(self, slot: int) -> None:
+        self._seats.pop(slot, None)  # A sample can be preempted in the very step that seats it.
+
+    @torch.no_grad()
+    def run(
+        self, logits: Tensor, rows: Rows[np.ndarray], advance: Callable[[Stage], object]
+    ) -> dict[int, str]:
+        """Process the drawing rows, and return each failed slot's message.
+
+        `advance(stages)` has the fused sampler do those of the stages that it has not done yet.
+        """
+        seats, failures = self._drawing(rows), dict[int, str]()
+        for plugin in self._plugins:
+            if seats and not self._attempt(plugin, seats, logits, advance):
+                for seat in seats:  # Alone, only a sample at fault fails again.
+                    self._attempt(plugin, [seat], logits, advance)
+            for seat in seats:
+                if seat.error is not None:
+                    message = _failure(plugin.name, seat.error)
+                    if message not in failures.values():
+                        _log.error("%s", message, exc_info=seat.error)
+                    failures[seat.slot] = message
+            seats = [seat for seat in seats if seat.error is None]
+        return failures
+
+    def _drawing(self, rows: Rows[np.ndarray]) -> list[Seat]:
+        seats = []
+        for row in (rows.logit_modes != RowMode.GIVEN).nonzero()[0].tolist():
+            seat, position = self._seats[int(rows.logit_slots[row])], rows.logit_positions[row]
+            seat.row = row
+            seat.output += seat.tokens[seat.length :]
+            # Forced tokens that this step scores are in the history before they are in the engine's list.
+            seat.output += self._history.np[seat.slot, seat.length : position].tolist()
+            seats.append(seat)
+        return seats
+
+    def _attempt(
+        self, plugin: Plugin, seats: list[Seat], logits: Tensor, advance: Callable[[Stage], object]
+    ) -> bool:
+        """False if it failed and the sample at fault cannot be told. The logits are then as they were."""
+        try:
+            given = plugin.update(seats)
+            # What a greedy row draws must not depend on whether it has sampled neighbours.
+            taken = [i for i, s in enumerate(given) if s.params.temperature or not plugin.argmax_invariant]
+            if taken:
+                advance(plugin.follows)
+                copy = logits[[seat.row for seat in given]]
+                shape = copy.shape
+                result = checked_logits(plugin.apply(copy, given), shape).to(logits)
+                logits[[given[i].row for i in taken]] = result if len(taken) == len(given) else result[taken]
+        except Exception as error:
+            plugin.reset()
+            if len(seats) > 1:
+                _log.warning("%s; trying each sample alone", _failure(plugin.name, error))
+                return False
+            seats[0].error = error
+        return True

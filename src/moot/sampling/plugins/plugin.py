@@ -1,0 +1,50 @@
+"""The one interface through which the sampler knows a processor."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from moot.core.sampling_params import SamplingParams
+from moot.kernels.records import Stage
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """One sample's stay in a slot. A sample that is back from preemption has a new seat."""
+
+    slot: int
+    params: SamplingParams
+    prompt_length: int
+    """Virtual tokens included."""
+    tokens: list[int]
+    """The engine's list of the prompt and the output."""
+    output: list[int] = field(default_factory=list)
+    """The processors' list: every generated token before the one being drawn."""
+    row: int = 0
+    """In this step's logits."""
+    error: Exception | None = None
+    """What a processor raised for it."""
+
+    @property
+    def length(self) -> int:
+        return self.prompt_length + len(self.output)
+
+
+class Plugin(ABC):
+    name: str
+    follows: Stage
+    """The fused sampler's work that comes before it."""
+    argmax_invariant = False
+
+    @abstractmethod
+    def update(self, seats: list[Seat]) -> list[Seat]:
+        """Given the samples that draw in this step, the rows that `apply` wants, in its order."""
+
+    @abstractmethod
+    def apply(self, logits: Tensor, seats: list[Seat]) -> object:
+        """The processor's result, unchecked."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget a processor that an error has left in an unknown state. `update` makes a new one."""
