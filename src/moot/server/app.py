@@ -33,7 +33,7 @@ _PAGE_FILES = {
     "/page/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -49,7 +49,9 @@ def create_app(
     limits: Limits | None = None,
 ) -> FastAPI:
     """The server as an ASGI application. The engine stays the caller's to close."""
-    service = Service(engine, name or engine.info.model, vote_defaults or VoteOptions(), limits or Limits())
+    service = Service(
+        engine, name or engine.info.model, vote_defaults or VoteOptions.model_validate({}), limits or Limits()
+    )
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route, ApiError: _refusal})
     if api_key is not None:
         app.add_middleware(_RequireKey, key=api_key)
@@ -144,7 +146,8 @@ class _RequireKey:
             or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS
             or self._has_key(scope)
         ):
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         refusal = ApiError(401, "this server needs its API key, as a Bearer token", code="invalid_api_key")
         await error_response(refusal)(scope, receive, send)
 

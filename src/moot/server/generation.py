@@ -54,6 +54,7 @@ class Generation:
     ) -> None:
         self._service, self._prompts, self._params = service, prompts, params
         self._streamed, self._paced = body.stream, body.stream_interval is None
+        self._scoring_only = body.max_tokens == 0
         group = secrets.token_hex(8)
         beam = beam_params(service, body, params) if body.use_beam_search else None
         self._requests = [
@@ -97,11 +98,11 @@ class Generation:
                 yield
             finally:
                 self._abort()
-                for _ in range(self._open_choices):
+                for _ in range(self._open_choices if self._unfinished else 0):
                     service.metrics.count_sample("abort")
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """What has arrived, merged into one delta a choice. An empty list means that nothing has for a while."""
+        """What has arrived, as one delta a choice. An empty list means that nothing has for a while."""
         while self._unfinished:
             timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._arrived.set)
             try:
@@ -173,7 +174,7 @@ class Generation:
                     )
                 deltas[index].extend(sample)
                 self._lengths[index] = self._lengths.get(index, 0) + len(sample.token_ids)
-                self.completion_tokens += len(sample.token_ids)
+                self.completion_tokens += 0 if self._scoring_only else len(sample.token_ids)
                 if sample.finish_reason is not None:
                     self._open_choices -= 1
                     self._service.metrics.count_sample(sample.finish_reason)

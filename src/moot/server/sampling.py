@@ -14,7 +14,7 @@ _NEUTRAL = SamplingParams()
 
 
 def sampling_params(service: Service, body: GenerationBody, **route_fields: Any) -> SamplingParams:
-    """The request's settings over the model's own. `route_fields` are those that the routes spell differently."""
+    """The request's settings over the model's own. `route_fields` are spelt differently by each route."""
     defaults = service.engine.info.sampling_defaults
     fields = {name: defaults[name] for name in _FROM_THE_MODEL if name in defaults} | body.sampling()
     # A reply that is not streamed needs only its first token, for the metrics, and then the rest.

@@ -77,7 +77,8 @@ class JobEndpoint:
         try:
             body = await read_json(Request(scope, receive), self._limits)
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            await error_response(error)(scope, receive, send)
+            return
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(body, scope, receive, send))
             watching = tasks.create_task(_disconnection(receive))
@@ -88,7 +89,8 @@ class JobEndpoint:
         try:
             async with self._job(body) as reply:
                 if not isinstance(reply, dict):
-                    return await _send_events(reply, send)
+                    await _send_events(reply, send)
+                    return
                 response = json_response(reply)
         except Exception as error:
             response = error_response(error)

@@ -63,7 +63,7 @@ class OpenaiWorker(Worker):
     def connect(
         cls, base_url: str, model: str | None = None, api_key: str | None = None, **keywords: Any
     ) -> Self:
-        """A worker with its own client, which knows what the server can do. The default model is its first."""
+        """A worker that has asked what the server can do. `model` defaults to its first."""
         access: Json = {
             "base_url": _api_root(base_url),
             "api_key": api_key or os.environ.get("OPENAI_API_KEY") or "none",
@@ -76,9 +76,8 @@ class OpenaiWorker(Worker):
         if model is None and not cards:
             raise InputError(f"{access['base_url']} lists no models: check the address, or name the model")
         client_for_tasks = openai.AsyncOpenAI(**access, max_retries=MAX_RETRIES)
-        worker = cls(
-            client_for_tasks, model or cards[0]["id"], **{"max_tokens": None, "temperature": None} | keywords
-        )
+        keywords = {"max_tokens": None, "temperature": None, **keywords}
+        worker = cls(client_for_tasks, model or cards[0]["id"], **keywords)
         worker._owns_client = True
         worker._learn(cards)
         return worker

@@ -40,11 +40,19 @@ def _start_local(ray: Any) -> None:
     """A Ray for this process alone, which ends with it and contacts no other host."""
     from ray._private import node, ray_constants
 
+    from moot.kernels.cpu.host import usable_cores
+
     ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the environment when Ray was imported.
     # Even without a dashboard or usage statistics, Ray's API server asks the clouds' metadata addresses
     # where it runs. No setting stops that, and actors do not need the server, so it is not started.
     with patch.dict(os.environ, _PRIVATE), patch.object(node.Node, "start_api_server"):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(
+            "local",
+            num_cpus=usable_cores(),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
 
 
 def share_devices(ray: Any, options: EngineOptions, replicas: int) -> tuple[EngineOptions, dict[str, float]]:

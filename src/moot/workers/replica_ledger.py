@@ -41,7 +41,7 @@ class Ledger:
         self._repeating = False
 
     def next_attempt(self) -> Request:
-        """The request to send. A lone sample goes on from its tokens; others are drawn again from their seeds."""
+        """A lone sample goes on from its tokens; others are drawn again from their seeds."""
         request, params = self.request, self.request.params
         self._repeating = bool(self._samples)
         for sample in self._samples.values():

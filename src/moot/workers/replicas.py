@@ -51,7 +51,7 @@ def start_replicas(
     )
     actors = [actor_class.remote() for _ in range(replicas)]
     try:
-        started = []
+        started: list[tuple[EngineInfo, Tokenizer]] = []
         for loading in [actor.start.remote(source, options) for actor in actors]:
             progress("Loading the replicas", len(started), replicas)
             if isinstance(outcome := ray.get(loading), MootError):
@@ -226,7 +226,8 @@ class ReplicaSet(EngineClient):
         try:
             unseen = ticket.ledger.unseen(output)
         except GenerationError as error:
-            return self._end(ticket, "error", str(error))
+            self._end(ticket, "error", str(error))
+            return
         if output.finished:
             self._detach(ticket)
             del self._tickets[output.request_id]
@@ -235,7 +236,8 @@ class ReplicaSet(EngineClient):
 
     def _deliver(self, ticket: _Ticket, output: RequestOutput) -> None:
         if ticket.held is not None:
-            return ticket.held.append(output)
+            ticket.held.append(output)
+            return
         try:
             ticket.listener(output)
         except Exception:

@@ -1,0 +1,74 @@
+import itertools
+import json
+
+from moot import LLM
+from moot.strategies.options import VoteOptions
+from tests.server.harness import eventually, serving
+
+
+def in_turn(*texts):
+    turns = itertools.cycle(texts)
+    return lambda request: next(turns)
+
+
+def test_a_vote_is_an_ordinary_reply_with_a_tally_and_honest_usage(reciting):
+    server = reciting(in_turn("\\boxed{7}", *["<think>hm</think>So \\boxed{12}"] * 4))
+    reply = server.chat(model="tiny:vote")
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.message.reasoning) == ("So \\boxed{12}", "hm")
+    assert (reply.vote["votes"], reply.vote["stop_reason"]) == ({"12": 4, "7": 1}, "decided")
+    assert reply.usage.completion_tokens == reply.vote["tokens_used"] == server.engine.generated
+    assert reply.usage.prompt_tokens == len(server.engine.requests[0].prompt_token_ids)
+    assert len({request.group for request in server.engine.requests}) == 1
+
+
+def test_a_streamed_vote_sends_keep_alives_and_then_the_winner(reciting):
+    server = reciting("It is \\boxed{12}")
+    winner, last = server.chat(extra={"vote": {}}, stream=True, stream_options={"include_usage": True})
+    assert (winner.choices[0].delta.content, winner.choices[0].finish_reason) == ("It is \\boxed{12}", "stop")
+    assert winner.vote["answer"] == "12"
+    assert last.usage.completion_tokens == server.engine.generated
+    raw = server.http.post("/v1/completions", json={"prompt": "a", "vote": {}, "stream": True}).text
+    assert raw.startswith(": keep-alive\n\n") and raw.endswith("data: [DONE]\n\n")
+
+
+def test_a_seeded_vote_equals_the_offline_one_and_keeps_its_budget(served):
+    settings = {"token_budget": 300, "max_samples": 5, "choices": ["yes", "no"]}
+    expected = LLM(engine=served.engine).vote("Is it so?", seed=4, max_tokens=30, **settings)
+    reply = served.chat("Is it so?", seed=4, max_tokens=30, extra={"vote": settings})
+    assert reply.vote == expected.to_json()
+    assert reply.choices[0].message.content == expected.text
+    assert 0 < reply.usage.completion_tokens <= 300
+
+
+def test_with_a_response_format_the_content_is_the_answer(served):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"const": 1}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    reply = served.chat(model="tiny:vote", max_tokens=5, response_format=form, seed=0)
+    assert json.loads(reply.choices[0].message.content) == {"a": 1}
+
+
+def test_the_request_overrides_the_servers_defaults(reciting):
+    defaults = VoteOptions(lead=2, temperature=0.3, system="Be brief.")
+    server = reciting("\\boxed{1} END more", vote_defaults=defaults)
+    assert len(server.chat(model="tiny:vote").vote["samples"]) == 2
+    assert server.engine.requests[-1].params.temperature == 0.3
+    assert "Be brief." in server.engine.tokenizer.decode(server.engine.requests[-1].prompt_token_ids)
+    vote = {"strategy": "majority", "max_samples": 5}
+    reply = server.complete(temperature=0.5, stop=" END", n=1, frequency_penalty=0, extra={"vote": vote})
+    assert (len(reply.vote["samples"]), reply.choices[0].text) == (5, "\\boxed{1}")
+    assert server.engine.requests[-1].params.temperature == 0.5
+
+
+def test_a_large_vote_does_not_starve_a_small_request(tiny_model):
+    vote = {"strategy": "majority", "max_samples": 1000, "token_budget": 10**6, "max_tokens": 200}
+    llm = LLM(tiny_model, max_batch_size=4, threads=1, kv_cache_tokens=4096)
+    with llm, serving(llm.engine) as server, server.chat(extra={"vote": vote}, stream=True):
+        eventually(lambda: llm.engine.stats().waiting > 500)
+        assert server.complete(max_tokens=4).choices[0].finish_reason is not None
+        assert llm.engine.stats().waiting > 500

@@ -1,0 +1,125 @@
+"""One real local Ray. The tests run in order, and the last ones kill its actors."""
+
+import queue
+import threading
+
+import psutil
+import pytest
+
+from moot import LLM, SamplingParams
+from moot.core.engine_options import EngineOptions
+from moot.core.errors import GenerationError, InputError
+from moot.core.request import Request
+from moot.core.sampling_params import RequestOutputKind
+from moot.workers.replica_cluster import even_share
+from moot.workers.replicas import start_replicas
+from tests.server.harness import eventually
+
+ray = pytest.importorskip("ray")
+
+LONG = {"max_tokens": 900, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
+
+
+@pytest.fixture(scope="module")
+def replicas(tiny_model):
+    engine = start_replicas(tiny_model, EngineOptions(device="cpu", kv_cache_tokens=65536, threads=1), 2)
+    yield engine
+    engine.close()
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def single(tiny_model):
+    with LLM(tiny_model, device="cpu", threads=1) as llm:
+        yield llm
+
+
+def steps_of_each(replicas):
+    return [replica.stats.steps for replica in replicas._replicas]
+
+
+@pytest.mark.parametrize(("cores", "count", "share"), [([8], 2, 4), ([8], 3, 2), ([2], 4, 1), ([6, 6], 3, 3)])
+def test_cores_are_shared_evenly(cores, count, share):
+    assert even_share(cores, count) == share
+
+
+def test_the_local_ray_is_private(replicas):
+    children = psutil.Process().children(recursive=True)
+    listening = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
+    assert {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
+    assert not [child for child in children if any("dashboard.py" in part for part in child.cmdline())]
+
+
+def test_seeded_runs_equal_one_engine(replicas, single):
+    llm, questions = LLM(engine=replicas), [f"What is {number}?" for number in range(4)]
+    params = SamplingParams(n=2, seed=1, logprobs=1)
+    before = steps_of_each(replicas)
+    assert [o.outputs for o in llm.generate(questions, params)] == [
+        o.outputs for o in single.generate(questions, params)
+    ]
+    assert all(now > then for now, then in zip(steps_of_each(replicas), before, strict=True))
+    settings = {"seed": 2, "max_samples": 4, "max_tokens": 20, "choices": ["a", "b"]}
+    assert llm.vote(questions, **settings) == single.vote(questions, **settings)
+
+
+def test_a_vote_stays_on_one_replica(replicas):
+    eventually(lambda: replicas.stats().running == 0)
+    before = steps_of_each(replicas)
+    LLM(engine=replicas).vote("Which?", max_samples=6, max_tokens=10)
+    assert sum(now > then for now, then in zip(steps_of_each(replicas), before, strict=True)) == 1
+
+
+def test_one_bad_request_queues_none(replicas):
+    outputs = []
+    good, bad = Request("good", [5], SamplingParams(**LONG)), Request("bad", [5] * 2000, SamplingParams())
+    with pytest.raises(InputError):
+        replicas.submit([good, bad], outputs.append)
+    eventually(lambda: replicas.stats().running == 0)
+    assert outputs == []
+
+
+def test_an_abort_ends_the_request(replicas):
+    outputs = queue.Queue()
+    replicas.submit([Request("long", [5], SamplingParams(n=32, **LONG))], outputs.put)
+    replicas.abort("long")
+    while not (last := outputs.get(timeout=60)).finished:
+        pass
+    assert {sample.finish_reason for sample in last.outputs} == {"abort"}
+
+
+def test_a_killed_replicas_work_is_redone_exactly(replicas, single):
+    settings = [{"seed": 1}, {"seed": 2, "n": 8}, {"seed": 3, "logprobs": 0}]
+    requests = [
+        Request(str(i), [5, 6], SamplingParams(**LONG, **s), group="g") for i, s in enumerate(settings)
+    ]
+    outputs, killed = [], threading.Event()
+
+    def listener(output):
+        outputs.append(output)
+        if not killed.is_set():
+            killed.set()
+            ray.kill(replicas._homes["g"].actor)
+
+    replicas.submit(requests, listener)
+    eventually(lambda: sum(output.finished for output in outputs) == 3, seconds=120)
+    assert len(replicas.actors) == 1 and replicas._homes["g"].alive
+    for request in requests:
+        (expected,) = single.generate({"prompt_token_ids": [5, 6]}, request.params)
+        parts = [part for o in outputs if o.request_id == request.request_id for part in o.outputs]
+        for sample in expected.outputs:
+            own = [part for part in parts if part.index == sample.index]
+            assert [token for part in own for token in part.token_ids] == sample.token_ids
+            assert "".join(part.text for part in own) == sample.text
+            assert [score for part in own for score in part.logprobs or ()] == (sample.logprobs or [])
+
+
+def test_when_the_last_replica_dies_its_requests_fail(replicas):
+    outputs = []
+    replicas.submit([Request("last", [5], SamplingParams(n=64, **LONG))], outputs.append)
+    for actor in replicas.actors:
+        ray.kill(actor)
+    eventually(lambda: outputs and outputs[-1].finished)
+    assert outputs[-1].error == "every replica has stopped"
+    assert not replicas.alive
+    with pytest.raises(GenerationError):
+        replicas.submit([Request("late", [5], SamplingParams())], outputs.append)
