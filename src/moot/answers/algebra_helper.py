@@ -22,6 +22,7 @@ from sympy.parsing import sympy_parser
 CPU_SECONDS = 2.0
 MEMORY_BYTES = 2**30
 
+_IMAGINARY = re.compile(r"(?<![a-zA-Z])i(?![a-zA-Z])")
 # The parser takes any integer before a rational for a mixed number, so that 2(3) would be 5.
 _SILENT_PRODUCT = re.compile(
     r"(?<![\d_^])\d+(?= ?(?:[({]|\\frac(?! ?\{\d+\} ?\{\d+\})))"
@@ -104,12 +105,14 @@ def _parse(formula: str) -> tuple[Any, Any]:
         raise ValueError("two numbers side by side")
     expression = latex2sympy(
         _SILENT_PRODUCT.sub(r"\g<0> \\cdot ", formula),
-        is_real=not grader.should_treat_as_complex(formula),
+        is_real=None if _IMAGINARY.search(formula) or grader.should_treat_as_complex(formula) else True,
         normalization_config=None,
         conversion_config=ConversionConfig(lowercase_symbols=False),
     )
     if imaginary := {symbol: sympy.I for symbol in expression.free_symbols if symbol.name == "i"}:
         expression = expression.xreplace(imaginary)
+    if expression is sympy.true or expression is sympy.false:
+        raise ValueError("a statement without unknowns")
     if not isinstance(expression, sympy.Expr) or expression.is_Matrix:
         return expression, None
     expression = expression.doit()

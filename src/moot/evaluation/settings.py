@@ -12,6 +12,7 @@ from moot.core.errors import InputError
 from moot.core.seeds import random_seed
 from moot.evaluation.run_file import RunFile, RunHeader
 from moot.strategies.options import VoteOptions
+from moot.strategies.prompt import prompt_template
 
 _NOT_FOR_THE_ENGINE = ("model", "base_url", "api_key", "replicas", "ray_address")
 
@@ -33,6 +34,7 @@ def make_header(
         **engine.model_dump(include={"revision", "dtype", "quantization"}),
         **engine.build_config.model_dump(include={"max_seq_len", "strongly_typed"}),
         **options.model_dump(mode="json"),
+        "prompt_template": prompt_template(options),
         "total_budget": total_budget,
     }
     if options.seed is None:
@@ -57,7 +59,7 @@ def _check_unchanged(settings: Mapping[str, Any], earlier: RunFile) -> None:
     defaults = VoteOptions().model_dump(mode="json")
     recorded = defaults | earlier.header.settings | {"max_samples": earlier.max_samples}
     changed = [name for name, value in settings.items() if value != recorded.get(name)]
-    if settings["max_samples"] > earlier.max_samples and settings["total_budget"] is None:
+    if settings["max_samples"] > earlier.max_samples:
         changed.remove("max_samples")
     if changed:
         changes = "; ".join(

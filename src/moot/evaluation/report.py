@@ -1,0 +1,158 @@
+"""Run files as one self-contained HTML page."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+import jinja2
+
+from moot.core.errors import InputError
+from moot.evaluation.charts import Point, Series, calibration_chart, cost_chart
+from moot.evaluation.metrics import Mean, Summary, wilson_interval
+from moot.evaluation.replay import read_recordings, replay
+from moot.evaluation.run_file import QuestionRecord, RunFile
+from moot.strategies.options import VoteOptions
+from moot.strategies.result import STOP_REASONS
+
+TEXT_PER_RUN = 16_000_000
+"""Characters of sample text. Past it, each long sample loses its middle."""
+
+_SHORTEST_EXCERPT = 200
+_REPLAYED_QUESTIONS = 2000
+_REPLAYED_VOTES = 1000
+_FEWEST_SAMPLES_TO_REPLAY = 4
+
+
+@dataclass(frozen=True)
+class _Run:
+    file: RunFile
+    summary: Summary
+    colour: int
+    listed: int
+
+    @property
+    def name(self) -> str:
+        return self.file.path.name.removesuffix(".jsonl").removesuffix(".run")
+
+    @property
+    def strategy(self) -> str:
+        return str(self.file.header.settings.get("strategy", "vote"))
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Those that are not at their defaults."""
+        defaults = VoteOptions(token_budget=None).model_dump(mode="json") | {
+            "dtype": "auto",
+            "strongly_typed": True,
+        }
+        header = self.file.header
+        stated = header.settings | {"max_samples": self.file.max_samples} | header.machine
+        return {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in stated.items()
+            if value != defaults.get(name)
+        }
+
+    @property
+    def excerpt_length(self) -> int:
+        return max(
+            _SHORTEST_EXCERPT, int(TEXT_PER_RUN / max(1, self.listed * (self.summary.samples.value or 1)))
+        )
+
+    def questions(self) -> Iterator[QuestionRecord]:
+        return islice(self.file, self.listed)
+
+
+def write_report(paths: Sequence[Path], out: Path, max_questions: int) -> None:
+    runs = [_open(path, colour, max_questions) for colour, path in enumerate(paths)]
+    graded = [run for run in runs if run.summary.accuracy.count and run.summary.tokens.count]
+    colours = count(len(runs))
+    costs = [series for run in graded for series in _cost_series(run, colours, named=len(runs) > 1)]
+    page = _template().stream(
+        runs=runs,
+        costs=cost_chart(costs) if costs else None,
+        calibration=calibration_chart([_calibration_series(run) for run in graded]) if graded else None,
+        stop_reasons=STOP_REASONS,
+    )
+    with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(page)
+
+
+def _open(path: Path, colour: int, max_questions: int) -> _Run:
+    file = RunFile(path)
+    if not len(file):
+        raise InputError(f"{path} holds no questions yet")
+    return _Run(
+        file, Summary.of(file, file.header.settings.get("strategy")), colour, min(len(file), max_questions)
+    )
+
+
+def _cost_series(run: _Run, colours: Iterator[int], *, named: bool) -> Iterator[Series]:
+    summary, prefix = run.summary, f"{run.name}: " if named else ""
+    per_sample = summary.single_tokens.value or 0
+    if summary.maj_at_k:
+        points = [_point(k * per_sample, summary.maj_at_k[k], f"k = {k}") for k in summary.sizes]
+        yield Series(f"{prefix}majority of k", "curve", run.colour, points)
+        yield from (
+            Series(prefix + name, "replayed", next(colours), points) for name, points in _replayed(run)
+        )
+    else:
+        yield Series(f"{prefix}one sample", "single", run.colour, [_point(per_sample, summary.single)])
+    yield Series(
+        prefix + run.strategy, "measured", run.colour, [_point(summary.tokens.value or 0, summary.accuracy)]
+    )
+
+
+def _replayed(run: _Run) -> Iterator[tuple[str, list[Point]]]:
+    """What the stopping rules would have scored on a fixed-size run's samples."""
+    size = run.summary.sizes[-1]
+    if size < _FEWEST_SAMPLES_TO_REPLAY or len(run.file) > _REPLAYED_QUESTIONS:
+        return
+    recordings = [recording for recording in read_recordings(run.file.path) if recording.gold is not None]
+    base = VoteOptions(token_budget=None, max_samples=size)
+    rules = {
+        "vote, replayed": {f"lead {n}": base.replace(lead=n) for n in (2, 3, 4) if n <= size // 2},
+        "beta, replayed": {"": base.replace(strategy="beta")},
+    }
+    for name, variants in rules.items():
+        points = []
+        for note, options in variants.items():
+            result = replay(recordings, options, max(1, min(50, _REPLAYED_VOTES // len(recordings))))
+            accuracy = result.accuracy or 0.0
+            points.append(Point(result.tokens, accuracy, wilson_interval(accuracy, len(recordings)), note))
+        yield name, points
+
+
+def _calibration_series(run: _Run) -> Series:
+    bins = [run.summary.calibration[number] for number in sorted(run.summary.calibration)]
+    points = [_point(stated.value or 0, right, f"{right.count:,} questions") for stated, right in bins]
+    return Series(run.name, "measured", run.colour, points)
+
+
+def _point(x: float, accuracy: Mean, note: str = "") -> Point:
+    return Point(x, accuracy.value or 0.0, accuracy.interval or (0.0, 1.0), note)
+
+
+def _excerpt(text: str, length: int) -> str:
+    if len(text) <= length + 50:
+        return text
+    head = length // 4
+    return f"{text[:head]}\n[… {len(text) - length:,} characters left out …]\n{text[head - length :]}"
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("moot.evaluation"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "percent": lambda share: "–" if share is None else f"{share:.1%}",
+        "whole": lambda number: f"{number or 0:,.0f}",
+        "excerpt": _excerpt,
+    }
+    return environment.get_template("report.html")
