@@ -41,5 +41,8 @@ class ContinuousCache:
         self.available += len(table.pages)
         table.pages = []
 
-    def end_step(self) -> list[tuple[int, int]]:
+    def begin_step(self) -> None:
+        """A reservation does not change between steps."""
+
+    def take_copies(self) -> list[tuple[int, int]]:
         return []

@@ -78,9 +78,11 @@ class PagedCache:
             self._drop(page)
         table.pages, table.digests = [], []
 
-    def end_step(self) -> list[tuple[int, int]]:
-        copies, self._copies = self._copies, []
+    def begin_step(self) -> None:
         self._index.settle()
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self._copies = self._copies, []
         return copies
 
     def _drop(self, page: int) -> None:

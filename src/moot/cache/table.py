@@ -41,5 +41,8 @@ class Cache(Protocol):
 
     def release(self, table: PageTable) -> None: ...
 
-    def end_step(self) -> list[tuple[int, int]]:
+    def begin_step(self) -> None:
+        """Everything published so far has been written, or will be before the step now being planned."""
+
+    def take_copies(self) -> list[tuple[int, int]]:
         """The (source, target) page copies to make before the step runs."""

@@ -12,7 +12,7 @@ from moot.kernels.records import Scores
 
 
 class Span(NamedTuple):
-    """One sequence's part in a step. A twin's is empty: it draws from the last token of the span before it."""
+    """One sequence's part in a step. A twin's is empty, and draws from the end of the span before it."""
 
     sequence: Sequence
     slot: int

@@ -61,6 +61,7 @@ class Scheduler:
             sequence.computed = last_row
 
     def schedule(self, drafts: Drafts) -> StepPlan:
+        self.cache.begin_step()
         limits, preemptions = self._limits, self.preemptions
         room = _Room(limits.step_tokens, limits.prefill_tokens, limits.logit_rows - limits.slots)
         spans: list[Span] = []
@@ -80,7 +81,7 @@ class Scheduler:
             admitting = self.preemptions == preemptions
         spans.sort(key=lambda span: span.sequence.table.pages)
         freed, self._freed_slots = tuple(self._freed_slots), []
-        return StepPlan(tuple(spans), tuple(self.cache.end_step()), freed)
+        return StepPlan(tuple(spans), tuple(self.cache.take_copies()), freed)
 
     def _admit(self, sequence: Sequence) -> bool:
         completion = sequence.completion

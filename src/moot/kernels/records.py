@@ -62,7 +62,7 @@ class Batch:
 
     rows: Rows[Tensor]
     history: Tensor
-    """int32 [slots, max length] Every slot's tokens. `embed` reads them here and `sample` writes them here."""
+    """int32 [slots, max length] Every slot's tokens, which `embed` reads and `sample` writes."""
     page_tables: Tensor
     """int32 [slots, max pages]"""
     shape: Hashable | None

@@ -25,7 +25,7 @@ def fetch_checkpoint(
     *,
     check: Callable[[Path], object] | None = None,
 ) -> Path:
-    """The local folder of a model, downloaded if it is a hub id. `check` can refuse it before the weights come."""
+    """A model's folder, downloaded if it is a hub id. `check` can refuse it before the weights come."""
     folder = Path(model).expanduser()
     if not str(model).strip():
         raise InputError("the model's name is empty: give a hub id or a folder")

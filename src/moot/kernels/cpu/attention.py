@@ -132,8 +132,8 @@ def attend(
                 start, end = end, row * group + together * (part + 1) // tiles
                 panels = (filled + 2 * LANES - 1) // (2 * LANES) * 2
                 call_with(tile, (
-                    end - start, queries + start * padded_dim, 4 * padded_dim, panels, keys, 2 * LANES * head_dim,
-                    head_dim, scores, 4 * PAGE_SIZE, 0, 2 * STREAM_AHEAD, 2 * LANES,
+                    end - start, queries + start * padded_dim, 4 * padded_dim, panels, keys,
+                    2 * LANES * head_dim, head_dim, scores, 4 * PAGE_SIZE, 0, 2 * STREAM_AHEAD, 2 * LANES,
                 ))  # fmt: skip
                 for query in range(start, end):
                     visible = positions[owner] + 1 - base

@@ -12,16 +12,16 @@ from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Result
 from moot.kernels.cpu import attention, linear, rowwise, sampler, selection
 from moot.kernels.cpu.compiler import compiled
-from moot.kernels.cpu.host import FLOAT_ROWS, INT8_ROWS, LANES, usable_cores
+from moot.kernels.cpu.host import LANES, usable_cores
 from moot.kernels.cpu.memory import Arena, aligned
 from moot.kernels.cpu.packing import PackedMatrix, pack, padded_depth
+from moot.kernels.cpu.plans import TilePlan, candidates
 from moot.kernels.cpu.pool import Pool, Program
 from moot.kernels.cpu.tiles import TILES
 from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
 from moot.kernels.table import Table
 
 _RECORDED_SHAPES = 128
-_ACTIVATION_BYTES = 256 << 10  # Of one block of rows: half of a small L2 cache.
 _QUERIES_TOGETHER = 96
 _STEP_BYTES = {"bfloat16": 32, "float16": 32, "float32": 64, "int8": 33}
 
@@ -54,6 +54,8 @@ class CpuBackend(Backend):
             compiled(kernel)
         self._pool = Pool(threads or usable_cores())
         progress("Compiling kernels", len(kernels), len(kernels))
+        self.tile_plans: dict[int, TilePlan] = {1: candidates(self.precision)[0]}
+        """By row count: a product uses the nearest. A recorded step keeps the plans that it began with."""
         self._arena = Arena()
         self._buffers: dict[Hashable, Tensor] = {}
         self._programs: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
@@ -120,8 +122,9 @@ class CpuBackend(Backend):
     def embed(self, embedding: PackedMatrix, batch: Batch) -> Tensor:
         rows, panels = batch.rows, embedding.panels
         out = self._buffer("embed", len(rows.slots), embedding.inputs)
+        precision = rowwise.EMBEDDING_PRECISIONS.index(embedding.precision)
         self._launch(
-            rowwise.embed, len(out), panels, panels.shape[1], rowwise.EMBEDDING_PRECISIONS.index(embedding.precision),
+            rowwise.embed, len(out), panels, panels.shape[1], precision,
             batch.history, batch.history.shape[1], rows.slots, rows.positions, out, embedding.inputs,
         )  # fmt: skip
         return out
@@ -140,7 +143,8 @@ class CpuBackend(Backend):
         return self._multiply(taken, head, "logits")
 
     def _multiply(self, x: Tensor, matrix: PackedMatrix, name: str) -> Tensor:
-        rows, scales, tallest = len(x), None, FLOAT_ROWS
+        rows, scales = len(x), None
+        tallest, block_bytes = self.tile_plans[min(self.tile_plans, key=lambda tuned: abs(tuned - rows))]
         out = self._buffer(name, rows, matrix.outputs)
         depth = padded_depth(matrix.inputs, matrix.precision)
         if matrix.precision == "int8":
@@ -149,14 +153,15 @@ class CpuBackend(Backend):
                 self._buffer("scales", rows),
             )
             self._launch(linear.quantize_row, rows, x, matrix.inputs, integers, depth, scales)
-            x, tallest = integers, INT8_ROWS
+            x = integers
         stride, pairs = depth * x.element_size(), len(matrix.panels) // 2
         # Weights are read once a block, so a decode step's rows stay in one even if it spills the L2 cache.
-        most = max(48, _ACTIVATION_BYTES // stride)
+        most = max(48, block_bytes // stride)
         blocks = max(1, -(-rows // most))
         block_rows = max(1, -(-rows // (blocks * tallest))) * tallest
+        tile = compiled(TILES[matrix.precision]).address
         self._launch(
-            linear.linear, -(-rows // block_rows) * pairs, compiled(TILES[matrix.precision]).address, tallest,
+            linear.linear, -(-rows // block_rows) * pairs, tile, tallest,
             x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs, depth,
             _STEP_BYTES[matrix.precision], matrix.bias, matrix.gated, out, matrix.outputs,
             scratch_floats=tallest * 2 * LANES,
@@ -174,9 +179,9 @@ class CpuBackend(Backend):
     ) -> Tensor:
         q, padded = self._buffer("q", len(qkv), shape.heads * shape.head_dim), _padded(shape.head_dim)
         self._launch(
-            rowwise.rotate_and_store, len(q), qkv, *(norms or (None, None, 0.0)), rotary, pages, self.page_size,
-            batch.page_tables, batch.page_tables.shape[1], batch.rows.slots, batch.rows.positions,
-            shape.heads, shape.kv_heads, shape.head_dim, padded, q, scratch_floats=2 * padded,
+            rowwise.rotate_and_store, len(q), qkv, *(norms or (None, None, 0.0)), rotary, pages,
+            self.page_size, batch.page_tables, batch.page_tables.shape[1], batch.rows.slots,
+            batch.rows.positions, shape.heads, shape.kv_heads, shape.head_dim, padded, q, scratch_floats=2 * padded,
         )  # fmt: skip
         return q
 
@@ -204,7 +209,8 @@ class CpuBackend(Backend):
         self._launch(
             sampler.sample, rows, logits, raw, size, stages, batch.history, batch.history.shape[1],
             batch.rows.logit_slots, batch.rows.logit_positions, batch.rows.logit_modes, *tables,
-            tables.bias_ids.shape[1], tables.bad_tokens.shape[1], tokens, scratch_floats=sampler.scratch_floats(size),
+            tables.bias_ids.shape[1], tables.bad_tokens.shape[1], tokens,
+            scratch_floats=sampler.scratch_floats(size),
         )  # fmt: skip
         return tokens
 

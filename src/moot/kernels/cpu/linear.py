@@ -58,7 +58,7 @@ def linear(
         start, end = first + count * index // tiles, first + count * (index + 1) // tiles
         if tiles == 1:
             ahead, step = STREAM_AHEAD, step_bytes
-        else:  # Each tile fetches its share of the next pair, so memory is busy for as long as the arithmetic.
+        else:  # Each tile fetches its share of the next pair, so memory works while the arithmetic does.
             ahead, step = 2 * panel_bytes + panel_bytes * index // tiles, (step_bytes + tiles - 1) // tiles
         source = x + start * x_stride
         call_with(

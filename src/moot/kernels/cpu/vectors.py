@@ -1,6 +1,6 @@
 """A 16-lane vector type for kernels, with Python's operators.
 
-Each lane is computed alone and reductions run in one fixed order, so a result never depends on its neighbours.
+Lanes are computed alone and reductions run in one fixed order, so no result depends on its neighbours.
 """
 
 import math

@@ -1,0 +1,122 @@
+"""A seeded request gives the same bits whatever the engine does around it."""
+
+import functools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from moot import StructuredOutputsParams
+from tests.engines import open_engine, request, run
+
+SETTINGS = [
+    {},
+    {"temperature": 0},
+    {"temperature": 0.3, "n": 3},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "n": 2, "logprobs": 2},
+    {"temperature": 0.2, "repetition_penalty": 1.05, "frequency_penalty": 0.01, "min_tokens": 1},
+    {"allowed_token_ids": [50, 51, 52], "bad_words": ["PQP"], "prompt_logprobs": 1, "n": 2},
+    {"structured_outputs": StructuredOutputsParams(regex="([ab]{3} the answer is ){1,9}"), "n": 2},
+    {"structured_outputs": StructuredOutputsParams(regex="The final ([ab]{3} answer ){5}"), "logprobs": 1},
+]
+ENGINES = {
+    "crowd": {"threads": 3},
+    "chunked": {"max_num_tokens": 7},
+    "in turns": {"max_batch_size": 2},
+    "preempted": {"kv_cache_tokens": 320},
+    "continuous": {"kv_cache_type": "continuous", "kv_cache_tokens": 1024},
+    "drafts": {"max_draft_len": 4},
+    "drafts, preempted and chunked": {"max_draft_len": 3, "kv_cache_tokens": 384, "max_num_tokens": 11},
+}
+engine_for = functools.cache(open_engine)
+
+
+def crowd(seed):
+    rng = random.Random(seed)
+    stem = rng.choices(range(3, 300), k=140)
+    prompts = [
+        stem[: rng.choice([1, 63, 64, 65, 128, 140])] + rng.choices([4, 5], k=rng.randrange(3))
+        for _ in range(6)
+    ]
+    return [
+        request(prompt, seed=rng.randrange(3), max_tokens=rng.choice([1, 2, 30, 90]), **rng.choice(SETTINGS))
+        for prompt in prompts
+    ]
+
+
+def contents(outputs):
+    return [(output.prompt_logprobs, output.outputs) for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_model):
+    engine = open_engine(tiny_model, kv_cache_type="continuous", max_batch_size=1)
+    return functools.cache(lambda seed: contents(run(engine, each)[0] for each in crowd(seed)))
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in step", "a step ahead"])
+@pytest.mark.parametrize("options", ENGINES.values(), ids=ENGINES)
+@settings(max_examples=8)
+@given(seed=st.integers(0, 11))
+def test_alone_and_together(tiny_model, alone, options, overlap, seed):
+    engine = engine_for(tiny_model, **options)
+    engine.overlap = overlap and "max_draft_len" not in options
+    assert contents(run(engine, *crowd(seed))) == alone(seed)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_preempted_at_random(tiny_model, alone, overlap, seed):
+    engine, rng = engine_for(tiny_model, max_num_tokens=50), random.Random(seed)
+    engine.overlap, before = overlap, engine.stats().preemptions
+    schedule = engine.scheduler.schedule
+
+    def schedule_and_preempt(drafts):
+        running = list(engine.scheduler.running)
+        if not running or rng.random() > 0.3:
+            return schedule(drafts)
+        # As when pages run out: the victim is out before the plan is made, and nobody is admitted.
+        victim = rng.choice(running)
+        engine.scheduler.preempt(victim)
+        engine.scheduler.waiting.remove(victim)
+        plan = schedule(drafts)
+        engine.scheduler.add(victim)
+        return plan
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine.scheduler, "schedule", schedule_and_preempt)
+        assert contents(run(engine, *crowd(seed))) == alone(seed)
+    assert engine.stats().preemptions > before
+
+
+def test_a_small_cache_really_preempts(tiny_model):
+    requests = [request([3 + i] * 20, seed=i, max_tokens=200, ignore_eos=True) for i in range(4)]
+    small = open_engine(tiny_model, kv_cache_tokens=448)
+    assert contents(run(small, *requests)) == contents(run(open_engine(tiny_model), *requests))
+    assert small.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("extra", [s for s in SETTINGS if "n" not in s])
+def test_a_resumed_sample_goes_on_as_if_never_paused(tiny_model, extra):
+    engine, prompt, extra = (
+        engine_for(tiny_model),
+        list(range(10, 80)),
+        extra | {"seed": 5, "ignore_eos": True},
+    )
+    whole = run(engine, request(prompt, max_tokens=40, **extra))[0].outputs[0]
+    for pause in (1, 7, len(whole.token_ids) - 1):
+        resumed = run(engine, request(prompt, whole.token_ids[:pause], max_tokens=40, **extra))[0].outputs[0]
+        assert (resumed.token_ids, resumed.text) == (whole.token_ids, whole.text)
+
+
+def test_int8_is_the_same_in_any_batch(tiny_model):
+    engine = open_engine(tiny_model, quantization="int8", max_num_tokens=33)
+    together = contents(run(engine, *crowd(1)))
+    lonely = open_engine(tiny_model, quantization="int8", kv_cache_type="continuous", max_batch_size=1)
+    assert together == contents(run(lonely, *crowd(1)))
+
+
+def test_neighbouring_seeds_share_no_samples(tiny_model):
+    outputs = run(engine_for(tiny_model), *(request([9], n=4, seed=s, ignore_eos=True) for s in (7, 8)))
+    assert len({tuple(sample.token_ids) for output in outputs for sample in output.outputs}) == 8

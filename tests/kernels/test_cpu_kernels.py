@@ -1,0 +1,189 @@
+"""Each CPU kernel against its reference, at odd shapes, with guards around every buffer."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moot import SamplingParams
+from moot.kernels.cpu.backend import CpuBackend
+from moot.kernels.cpu.plans import candidates
+from moot.kernels.records import NO_TOKEN, AttentionShape, Batch, Rows, Stage
+from moot.kernels.reference.backend import ReferenceBackend
+from moot.sampling.rules import TokenRules
+from moot.sampling.sampler import Sampler
+
+REFERENCE = ReferenceBackend()
+PRECISIONS = ["bfloat16", "float16", "float32", "int8"]
+seeds = st.integers(0, 2**31)
+
+
+@functools.cache
+def cpu(precision="bfloat16", threads=1):
+    return CpuBackend(
+        "bfloat16" if precision == "int8" else precision, int8=precision == "int8", threads=threads
+    )
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def batch_of(slots, positions, page_tables=None, history=None, sources=()):
+    return Batch(
+        Rows(ints(slots), ints(positions), ints(sources), *[ints([])] * 3), history, page_tables, None
+    )
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@given(st.integers(1, 70), st.integers(1, 200), st.integers(1, 75), st.booleans(), st.booleans(), seeds)
+def test_linear(guarded, precision, rows, inputs, outputs, biased, gated, seed):
+    torch.manual_seed(seed)
+    ops = cpu(precision)
+    weight = torch.randn(outputs * (1 + gated), inputs).to(getattr(torch, ops.dtype)) / 8
+    bias = torch.randn(len(weight)) if biased else None
+    x = guarded.copy(torch.randn(rows, inputs))
+    matrix = ops.matrix(weight, bias, gated=gated)
+    got = ops.linear(x, matrix)
+    expected = REFERENCE.linear(x, REFERENCE.matrix(weight, bias, gated=gated))
+    assert (got - expected).abs().max() <= (0.03 if precision == "int8" else 1e-5) * (
+        1 + expected.abs().max()
+    )
+    assert torch.equal(ops.linear(x[-1:], matrix), got[-1:])
+    guarded.check()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_plans_and_threads_change_no_bit(guarded, precision):
+    torch.manual_seed(0)
+    weight, x = torch.randn(200, 1500), torch.randn(131, 1500)
+    expected = cpu(precision).linear(x, cpu(precision).matrix(weight))
+    ops = cpu(precision, threads=3)
+    for plan in candidates(precision):
+        ops.tile_plans = {1: plan}
+        assert torch.equal(ops.linear(x, ops.matrix(weight)), expected)
+    guarded.check()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_nan_stays_in_its_row(guarded, precision):
+    x = torch.ones(3, 40)
+    x[1, 7] = torch.nan
+    out = cpu(precision).linear(x, cpu(precision).matrix(torch.ones(6, 40), gated=True))
+    assert out.isnan().all(1).tolist() == [False, True, False] and out[::2].isfinite().all()
+
+
+def test_the_gate_survives_extremes(guarded):
+    x = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
+    got = cpu("float32").linear(x, cpu("float32").matrix(torch.ones(2, 1), gated=True))
+    torch.testing.assert_close(got, torch.nn.functional.silu(x) * x)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@given(st.integers(1, 80), st.integers(1, 50), seeds)
+def test_embed_and_logits(guarded, precision, vocab, hidden, seed):
+    torch.manual_seed(seed)
+    ops = cpu(precision)
+    weight = torch.randn(vocab, hidden).to(getattr(torch, ops.dtype))
+    history = torch.randint(NO_TOKEN, vocab, (3, 5), dtype=torch.int32)
+    batch = batch_of([2, 2, 0, 1], [3, 4, 0, 4], history=history, sources=[3, 1, 1])
+    head, plain = ops.matrix(weight), REFERENCE.matrix(weight)
+    x = ops.embed(ops.embedding(weight, head), batch)
+    assert torch.equal(x, REFERENCE.embed(plain, batch))
+    tolerance = 0.3 if precision == "int8" else 1e-4
+    torch.testing.assert_close(
+        ops.logits(x, head, batch), REFERENCE.logits(x, plain, batch), atol=tolerance, rtol=0
+    )
+    guarded.check()
+
+
+@given(st.integers(1, 9), st.integers(1, 100), st.booleans(), seeds)
+def test_add_norm(guarded, rows, width, updated, seed):
+    torch.manual_seed(seed)
+    residual, weight = torch.randn(rows, width), guarded.copy(torch.randn(width))
+    update, ours = guarded.copy(torch.randn(rows, width)) if updated else None, guarded.copy(residual)
+    torch.testing.assert_close(
+        cpu().add_norm(ours, update, weight, 1e-5), REFERENCE.add_norm(residual, update, weight, 1e-5)
+    )
+    assert torch.equal(ours, residual)
+    guarded.check()
+
+
+shapes = st.builds(
+    lambda kv, group, half, window: AttentionShape(kv * group, kv, 2 * half, window),
+    st.integers(1, 3),
+    st.integers(1, 7),
+    st.integers(1, 40),
+    st.sampled_from([0, 0, 1, 20, 64, 70]),
+)
+
+
+@given(shapes, st.integers(0, 2), st.lists(st.integers(1, 70), min_size=1, max_size=3), st.booleans(), seeds)
+def test_attention_over_shared_pages(guarded, shape, shared_pages, lengths, normed, seed):
+    torch.manual_seed(seed)
+    shared = 64 * shared_pages
+    order = torch.randperm(2 + 2 * len(lengths)).tolist()
+    tables = torch.stack([ints(order[:shared_pages] + order[2 + 2 * i :][:2]) for i in range(len(lengths))])
+    rows = [(0, p) for p in range(shared)] + [
+        (s, shared + p) for s, n in enumerate(lengths) for p in range(n)
+    ]
+    batch = batch_of(*zip(*rows, strict=True), tables)
+    qkv = guarded.copy(torch.randn(len(rows), (shape.heads + 2 * shape.kv_heads) * shape.head_dim))
+    angles = torch.randn(shared + 70, shape.head_dim // 2)
+    rotary = guarded.copy(torch.cat([angles.cos(), angles.sin()], 1))
+    norms = (*(guarded.copy(torch.rand(shape.head_dim) + 0.5) for _ in "qk"), 1e-6) if normed else None
+
+    def attend(ops):
+        pages = ops.kv_cache(1, len(order), shape)[0]
+        q = ops.rotate_and_store(qkv, norms, rotary, pages, shape, batch)
+        return q, pages, ops.attend(q, pages, shape, batch)
+
+    (q, pages, got), (expected_q, _, expected) = attend(cpu()), attend(REFERENCE)
+    torch.testing.assert_close(q, expected_q)
+    torch.testing.assert_close(got, expected, atol=6e-3, rtol=0)
+
+    # The last rows as a decode step, and then each alone: not a bit differs.
+    ends = (shared + np.cumsum(lengths) - 1).tolist()
+    for chosen in (ends, *([end] for end in ends)):
+        step = batch_of(*zip(*(rows[end] for end in chosen), strict=True), tables)
+        assert torch.equal(cpu(threads=3).attend(q[chosen], pages, shape, step), got[chosen])
+    guarded.check()
+
+
+def test_the_cache_rounds_as_f16_does_and_saturates(guarded):
+    shape = AttentionShape(1, 1, 8, 0)
+    values = torch.tensor([1e9, -1e9, 65504, 1 + 2**-11, 1 + 3 * 2**-11, -3e-6, 0.1, 0])
+    ops, batch = cpu(), batch_of([0], [0], ints([0])[None])
+    pages = ops.kv_cache(1, 1, shape)[0]
+    q = ops.rotate_and_store(
+        torch.cat([torch.zeros(16), values])[None], None, torch.ones(1, 8), pages, shape, batch
+    )
+    assert torch.equal(ops.attend(q, pages, shape, batch)[0], values.clamp(-65504, 65504).half().float())
+
+
+@given(st.integers(3, 150), st.integers(0, 160), st.sampled_from([1.0, 0.9, 0.3]), seeds)
+def test_sample_and_score(guarded, vocab, top_k, top_p, seed):
+    torch.manual_seed(seed)
+    logits, results = torch.randn(3, vocab) * 3, []
+    params = SamplingParams(
+        top_k=top_k, top_p=top_p, min_p=0.01, repetition_penalty=1.2, logit_bias={vocab - 1: 2}
+    )
+    rows = Rows(*(np.array(c, np.int32) for c in ([], [], [0] * 3, [0, 1, 2], [2, 3, 3], [0, 1, 2])))
+    for ops in (cpu(), REFERENCE):
+        sampler = Sampler(ops, 3, 3, 4, vocab)
+        for slot in range(3):
+            sampler.admit(
+                slot, params, seed + slot, TokenRules.of(params, 1, vocab, [], [[0]]), [1, 2, vocab - 1]
+            )
+        sampler.masks.np[:] = 0x76767676
+        batch, raw = (
+            ops.batch(rows, sampler.history, sampler.history),
+            guarded.like(logits.shape, logits.dtype),
+        )
+        tokens = ops.sample(guarded.copy(logits), sampler.tables(), batch, Stage.ALL, raw)
+        results.append((tokens, sampler.history.gpu, raw, *ops.score(raw, tokens, min(vocab, 5))))
+    torch.testing.assert_close(*results)
+    guarded.check()

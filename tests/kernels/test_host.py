@@ -1,0 +1,52 @@
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moot.kernels.cpu.host import usable_cores
+
+COMPILE = "from moot.kernels.cpu import compiler, rowwise; assert compiler.compiled(rowwise.take_row).address"
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+    ],
+)
+def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores
+
+
+def test_two_processes_compile_at_once_into_one_cache(tmp_path):
+    env = os.environ | {"MOOT_CACHE_DIR": str(tmp_path / "caché dir")}
+    processes = [subprocess.Popen([sys.executable, "-c", COMPILE], env=env) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert len(list(tmp_path.rglob("*take_row*.nbc"))) == 1
+
+
+def test_kernels_compile_when_the_cache_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    env = os.environ | {"MOOT_CACHE_DIR": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", COMPILE], env=env).returncode == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 without AVX2, FMA or F16C")
+def test_the_kernels_are_right_on_a_generic_processor():
+    suite = Path(__file__).with_name("test_cpu_kernels.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)]
+    done = subprocess.run(
+        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:]

@@ -1,0 +1,92 @@
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.engines import open_engine, request, run
+from tests.tiny_models import SMOL, write_tiny_model
+
+
+def rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **fields}}
+
+
+LLAMA3 = rope(
+    "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+)
+MODELS = {
+    "llama": ("llama", {}),
+    "llama with biases, sharded": ("llama", {"attention_bias": True, "mlp_bias": True, "shard": "100KB"}),
+    "llama tied, bf16, llama3 rotary": (
+        "llama",
+        {"tie_word_embeddings": True, "dtype": "bfloat16", **LLAMA3},
+    ),
+    "llama f16, linear rotary": (
+        "llama",
+        {"dtype": "float16", "num_key_value_heads": 6, **rope("linear", factor=4.0)},
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    "mistral with a window": ("mistral", {"sliding_window": 37}),
+    "qwen2": ("qwen2", {"dtype": "bfloat16"}),
+    "qwen2 with one windowed layer": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    ),
+    "qwen2, yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=256)),
+    "qwen3": ("qwen3", {"head_dim": 34, "attention_bias": True, "tie_word_embeddings": True}),
+}
+
+
+def logprobs_of(engine, prompt, new_tokens):
+    """Every position's whole distribution, through chunked prefill and then decoding."""
+    settings = {"max_tokens": new_tokens, "seed": 0, "ignore_eos": True, "return_generation_logits": True}
+    (output,) = run(engine, request(prompt, return_context_logits=True, **settings))
+    logits = torch.cat([output.context_logits[:-1], output.outputs[0].generation_logits])
+    return prompt + output.outputs[0].token_ids[:-1], logits.log_softmax(-1)
+
+
+def reference_logprobs(model, tokens):
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def gathering(model, **options):
+    return open_engine(model, gather_context_logits=True, gather_generation_logits=True, **options)
+
+
+@pytest.mark.parametrize(("family", "settings"), MODELS.values(), ids=MODELS)
+def test_tiny_models(tmp_path, family, settings):
+    folder = write_tiny_model(tmp_path, family, **settings)
+    prompt = random.Random(0).choices(range(331), k=150)
+    tokens, ours = logprobs_of(gathering(folder, max_num_tokens=70), prompt, 20)
+    assert (ours - reference_logprobs(folder, tokens)).abs().max() < 0.02
+
+
+def test_rotary_settings_in_the_older_spelling(tmp_path):
+    folder = write_tiny_model(tmp_path, **LLAMA3)
+    expected = reference_logprobs(folder, list(range(100)))
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert (logprobs_of(gathering(folder), list(range(100)), 1)[1] - expected).abs().max() < 0.02
+
+
+PASSAGE = (
+    "A ferry leaves the harbour every 40 minutes and carries up to 120 people. On Saturday the first one left "
+    "at seven, half empty, and the crew counted 14 bicycles on deck. By noon the queue reached the fish market, "
+    "so the company sent a second boat. To find how many people crossed that day, add up each trip: "
+    "def total(trips):\n    return sum(trip.passengers for trip in trips)\n\nThe answer surprised everyone, because"
+)
+
+
+def test_real_weights_in_16_bits_and_in_int8():
+    engine = gathering(SMOL, threads=2)
+    prompt = engine.tokenizer.encode(PASSAGE)
+    tokens, ours = logprobs_of(engine, prompt, 24)
+    assert (ours - reference_logprobs(SMOL, tokens)).abs().max() < 0.05
+    _, quantized = logprobs_of(gathering(SMOL, quantization="int8", threads=2), tokens, 1)
+    assert 0 < (ours.exp() * (ours - quantized)).sum(-1).mean() < 0.005

@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from moot.core.errors import InputError
+from moot.kernels.backend import Backend
+from tests.engines import open_engine, request, run
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "un modèle")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 4}, "KV heads"),
+        ({"hidden_size": "wide"}, "not valid"),
+        ({"intermediate_size": 64}, "gate_proj"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+    ],
+)
+def test_a_configuration_is_refused_by_name(folder, changes, named):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(InputError, match=named):
+        open_engine(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_damaged_file_is_named(folder, name, kept):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(len(content) * kept)])
+    with pytest.raises(InputError, match=name):
+        open_engine(folder)
+
+
+def test_pickled_and_integer_weights_are_refused(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: weight.char() for name, weight in weights.items()}, folder / "model.safetensors")
+    with pytest.raises(InputError, match="I8"):
+        open_engine(folder)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="no model.safetensors"):
+        open_engine(folder)
+
+
+def test_a_missing_folder(tmp_path):
+    with pytest.raises(InputError, match="neither a folder nor a hub id"):
+        open_engine(tmp_path / "nowhere")
+
+
+def test_a_model_too_big_for_memory(folder, monkeypatch):
+    monkeypatch.setattr(Backend, "free_memory", lambda self: 1000)
+    with pytest.raises(InputError, match="memory is free"):
+        open_engine(folder)
+
+
+def test_every_end_id_of_the_generation_config_stops(folder):
+    edit(folder / "generation_config.json", eos_token_id=[7, 9], temperature=0.6)
+    engine = open_engine(folder)
+    assert engine.info.sampling_defaults == {"temperature": 0.6}
+    for token in (2, 7, 9):
+        (output,) = run(engine, request([5], allowed_token_ids=[token]))
+        assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([token], "stop")
