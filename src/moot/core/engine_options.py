@@ -27,6 +27,8 @@ class EngineOptions(BaseModel):
     quantization: Literal["int8"] | None = None
     kv_cache_tokens: PositiveInt | None = None
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    memory_share: float = Field(1.0, gt=0, le=1)
+    """Of the memory that the default cache would take, for engines that share a host."""
     logits_processors: Sequence[Any] = ()
     revision: str | None = None
     threads: PositiveInt | None = None

@@ -10,7 +10,7 @@ from moot.core.outputs import CompletionOutput, FinishReason, PositionLogprobs
 from moot.core.sampling_params import SamplingParams
 from moot.grammar.guide import Guide
 from moot.sampling.rules import TokenRules
-from moot.text.repetition import is_looping
+from moot.text.repetition import LoopDetector
 from moot.text.stream import TextStream
 
 
@@ -43,6 +43,7 @@ class Completion:
             params.logprobs is not None or bool(params.confidence_top_k) or params.return_generation_logits
         )
         self._text = text
+        self._loops = params.repetition_detection and LoopDetector(params.repetition_detection)
         self._logprobs: list[PositionLogprobs] = []
         self._cumulative_logprob = 0.0
         self._confidences: list[float] = []
@@ -63,6 +64,7 @@ class Completion:
             {name: value.copy() for name, value in vars(self).items() if isinstance(value, list)}
         )
         child._text, child.guide = self._text.fork(), self.guide and self.guide.fork()
+        child._loops = self._loops and self._loops.fork()
         return child
 
     def add(self, token: int, details: Details | None = None) -> None:
@@ -85,11 +87,7 @@ class Completion:
             self.finish("stop")
         elif len(self.tokens) >= self.max_length:
             self.finish("length")
-        elif (
-            params.repetition_detection is not None
-            and generated >= params.min_tokens
-            and is_looping(self.tokens, self.rules.prompt_length, params.repetition_detection)
-        ):
+        elif self._loops is not None and self._loops.push(token) and generated >= params.min_tokens:
             self.finish("repetition", "repetition_detected")
 
     def fast_forward(self) -> bool:
