@@ -11,6 +11,7 @@ import typer
 from pydantic import ValidationError
 
 from moot.cli.ask import ask
+from moot.cli.build import build
 from moot.cli.evaluate import evaluate
 from moot.cli.replay import replay
 from moot.cli.report import report
@@ -32,6 +33,7 @@ app.command()(ask)
 app.command("eval")(evaluate)
 app.command()(replay)
 app.command()(report)
+app.command()(build)
 app.command()(serve)
 
 

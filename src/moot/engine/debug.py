@@ -14,7 +14,8 @@ class HiddenStates:
     def add(self, layers: list[Tensor], row: int, start: int, stop: int) -> None:
         """Positions `start:stop` stand from `row` on. After a preemption some come twice."""
         if stop > self.length:
-            self._chunks.append([states[row + self.length - start : row + stop - start] for states in layers])
+            rows = slice(row + self.length - start, row + stop - start)
+            self._chunks.append([states[rows].clone() for states in layers])  # A view would hold the batch.
             self.length = stop
 
     def output(self) -> DebugOutput:

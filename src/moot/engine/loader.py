@@ -1,6 +1,8 @@
 """From a model's name and the options to a running engine."""
 
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 from moot.cache.continuous import ContinuousCache
 from moot.cache.paged import PagedCache
@@ -14,18 +16,30 @@ from moot.engine.client import EngineClient
 from moot.engine.devices import open_backend
 from moot.engine.drafts import Drafter
 from moot.engine.engine import Engine
+from moot.engine.folder import Manifest
 from moot.engine.intake import Intake
-from moot.engine.limits import Limits
+from moot.engine.precision import choose_precision
+from moot.engine.profiles import Profiles, states_shapes
 from moot.engine.runner import Runner
 from moot.engine.scheduler import Scheduler
+from moot.engine.source import Source, open_source
 from moot.engine.thread import EngineThread
+from moot.engine.tuning import adopt, tune
+from moot.engine.warmup import warm_up
 from moot.kernels.backend import Backend
-from moot.models.checkpoint import Checkpoint, fetch_checkpoint
-from moot.models.config import read_config
+from moot.kernels.cpu.backend import CpuBackend
 from moot.models.decoder import Decoder
-from moot.models.weights import load_decoder
+from moot.sampling.plugins.loading import find_processors
 from moot.sampling.sampler import Sampler
 from moot.text.tokenizer import Tokenizer
+
+
+class Model(NamedTuple):
+    ops: Backend
+    decoder: Decoder
+    tokenizer: Tokenizer
+    notice: str | None
+    """What `strongly_typed=False` led to."""
 
 
 def start_engine(model: str | Path, options: EngineOptions, progress: Progress = no_progress) -> EngineClient:
@@ -33,22 +47,55 @@ def start_engine(model: str | Path, options: EngineOptions, progress: Progress =
 
 
 def load_engine(model: str | Path, options: EngineOptions, progress: Progress = no_progress) -> Engine:
-    folder = fetch_checkpoint(model, options.revision, progress, check=read_config)
-    config, checkpoint, tokenizer = read_config(folder), Checkpoint(folder), Tokenizer.load(folder)
-    ops = open_backend(options, checkpoint.precision, progress)
-    memory_plan.require_room_for_weights(memory_plan.weight_bytes(config, ops.dtype, ops.precision), ops)
-    return assemble(str(model), load_decoder(checkpoint, config, ops, progress), tokenizer, ops, options)
+    find_processors(options.logits_processors)  # A misspelt one is refused before the weights come.
+    source = open_source(model, options, progress)
+    ops, decoder, tokenizer, notice = load_model(source, progress)
+    if notice:
+        warnings.warn(notice, stacklevel=2)
+    try:
+        return assemble(str(model), decoder, tokenizer, ops, source.options, source.manifest, progress)
+    except BaseException:
+        ops.close()
+        raise
+
+
+def load_model(source: Source, progress: Progress) -> Model:
+    tokenizer = Tokenizer.load(source.folder)
+    ops = open_backend(source.options, source.dtype, progress)
+    try:
+        memory_plan.require_room_for_weights(source.config, ops)
+        decoder, notice = source.decoder(ops, progress), None
+        if not source.options.build_config.strongly_typed and ops.precision != "int8":
+            ops, decoder, notice = choose_precision(source, ops, decoder, tokenizer, progress)
+    except BaseException:
+        ops.close()
+        raise
+    return Model(ops, decoder, tokenizer, notice)
 
 
 def assemble(
-    name: str, decoder: Decoder, tokenizer: Tokenizer, ops: Backend, options: EngineOptions
+    name: str,
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    ops: Backend,
+    options: EngineOptions,
+    manifest: Manifest | None = None,
+    progress: Progress = no_progress,
 ) -> Engine:
+    """`manifest` is that of the engine folder that `decoder` came from, if it did."""
     config = decoder.config
     build = options.build_config.resolved(config.max_positions)
-    widest = Limits.of(build, build.max_batch_size * build.max_beam_width, ops.page_size, ops.prefill_chunk)
-    step = memory_plan.step_bytes(config, widest.prefill_tokens + widest.slots, widest.logit_rows)
-    pages = memory_plan.cache_pages(config, ops, options.kv_cache_tokens, step)
-    limits = Limits.of(build, pages, ops.page_size, ops.prefill_chunk)
+    mapped = manifest is not None and manifest.is_mapped_by(ops)
+    memory = memory_plan.plan_memory(config, build, ops, options, weights_count=not mapped)
+    pages, limits = memory.pages, memory.limits
+    profiles, stated = Profiles.of(build, limits), states_shapes(options.build_config)
+    if isinstance(ops, CpuBackend):
+        stored = manifest.tuning if manifest and mapped else None
+        if stored and stated and stored.plans.keys() != {*profiles.rows}:
+            stored = None
+        if not (stored and adopt(ops, stored)) and (stated or manifest):
+            tune(ops, decoder, profiles.rows, progress)
+
     known_end = tokenizer.eos_token_id is not None and tokenizer.eos_token_id < config.vocab_size
     info = EngineInfo(
         model=name,
@@ -69,6 +116,18 @@ def assemble(
         options.logits_processors,
         name,
     )
+    intake = Intake(info, build, config.hidden_size, tokenizer, sampler)
+    runner = Runner(ops, decoder, sampler, pages, limits, build)
+
+    batch_sizes = {*ops.warm_rows(profiles.batch_sizes), *(profiles.batch_sizes if stated else ())}
+    prompt = profiles.prompt_tokens if options.build_config.opt_num_tokens else None
+    if batch_sizes and limits.max_length > 1 and not sampler.has_plugins:  # Plug-ins see only real requests.
+        progress("Warming up", 0, 0)
+        scheduler = Scheduler(ContinuousCache(pages, ops.page_size), limits)
+        stand_in = Engine(info, tokenizer, intake, scheduler, runner, None, overlap=False)
+        longest = min(limits.max_length - 1, build.max_input_len)
+        warm_up(stand_in, sorted(batch_sizes), prompt and min(prompt, longest))
+
     drafter = Drafter(build.max_draft_len) if build.max_draft_len and not sampler.has_plugins else None
     soft_limit = (
         None if options.kv_cache_tokens else ops.idle_cache_bytes // memory_plan.page_bytes(config, ops)
@@ -76,9 +135,9 @@ def assemble(
     return Engine(
         info,
         tokenizer,
-        Intake(info, build, config.hidden_size, tokenizer, sampler),
+        intake,
         Scheduler(_cache(build, pages, ops.page_size, soft_limit), limits),
-        Runner(ops, decoder, sampler, pages, limits, build),
+        runner,
         drafter,
         overlap=ops.overlaps and drafter is None and not sampler.has_plugins,
     )
