@@ -26,7 +26,9 @@ LONG = SamplingParams(n=64, max_tokens=1000, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
-    with LLM(tiny_model, max_beam_width=3, max_prompt_embedding_table_size=8, kv_cache_tokens=8192) as llm:
+    with LLM(
+        tiny_model, threads=1, max_beam_width=3, max_prompt_embedding_table_size=8, kv_cache_tokens=8192
+    ) as llm:
         yield llm
 
 
@@ -211,7 +213,7 @@ def test_a_callback_that_fails_or_blocks_fails_its_vote(llm):
 def test_closing_or_dropping_an_llm_frees_its_engine(tiny_model):
     gc.disable()
     try:
-        dropped = LLM(tiny_model, max_model_len=128, trust_remote_code=True, enforce_eager=True)
+        dropped = LLM(tiny_model, threads=1, max_model_len=128, trust_remote_code=True, enforce_eager=True)
         dropped.generate("a")
         dropped.vote("a", token_budget=30)
         engine = dropped.engine
@@ -220,7 +222,7 @@ def test_closing_or_dropping_an_llm_frees_its_engine(tiny_model):
         wait_until(lambda: not engine.alive)
     finally:
         gc.enable()
-    with LLM(tiny_model) as closed:
+    with LLM(tiny_model, threads=1) as closed:
         pass
     assert not closed.engine.alive
     with pytest.raises(GenerationError, match="closed"):

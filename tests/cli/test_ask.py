@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -14,7 +16,7 @@ from rich.console import ConsoleDimensions
 from moot import LLM, BuildConfig, VoteResult
 from moot.cli import flags, main
 from moot.cli.tally import live_view
-from moot.cli.terminal import printable
+from moot.cli.terminal import loading_progress, printable
 from moot.strategies.result import Sample
 
 HOSTILE = "[red]x[/bold] :smile: \x1b]0;title\x07\x1b[2J\r\x9b\u202e"
@@ -60,8 +62,10 @@ def stand_in(monkeypatch):
 
 
 def test_json_is_the_vote_that_python_gets(moot, tiny_model):
-    status, out, err = moot("ask", "Why?", "-m", tiny_model, "--seed", 2, "--token-budget", 90, "--json")
-    with LLM(tiny_model) as llm:
+    status, out, err = moot(
+        "ask", "Why?", "-m", tiny_model, "--seed", 2, "--token-budget", 90, "--json", "--threads", 1
+    )
+    with LLM(tiny_model, threads=1) as llm:
         assert (status, json.loads(out)) == (0, llm.vote("Why?", seed=2, token_budget=90).to_json())
     assert "Sample 1:" in err
 
@@ -140,9 +144,34 @@ def test_help_needs_no_torch_and_a_closed_pipe_is_quiet():
     assert piped.returncode != 0 and piped.stderr == b""
 
 
+def test_ctrl_c_reaches_a_download_on_another_thread():
+    def download(progress):
+        for done in range(1000):
+            progress("Downloading", done, 1000)
+            time.sleep(0.01)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), loading_progress() as progress, ThreadPoolExecutor() as pool:
+            downloading = pool.submit(download, progress)
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert isinstance(downloading.exception(), KeyboardInterrupt)
+
+
 def test_ctrl_c_prints_the_vote_so_far(tiny_model):
     command = [sys.executable, "-m", "moot", "ask", "q", "--model", tiny_model, "--json", "--max-tokens", "8"]
-    command += ["--strategy", "rounds", "--max-samples", "4096", "--token-budget", "1000000"]
+    command += [
+        "--strategy",
+        "rounds",
+        "--max-samples",
+        "4096",
+        "--token-budget",
+        "1000000",
+        "--threads",
+        "1",
+    ]
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,

@@ -58,6 +58,12 @@ def test_the_generation_controller_applies_its_settings(keywords):
     assert result.output.output_str == result.outputs[0].text == "q"
 
 
+def test_sampling_params_state_a_default_value_too():
+    worker = ScriptedWorker()
+    answer(s.NativeGenerationController(SamplingParams().replace(max_tokens=2)), worker)
+    assert worker.seen[0].settings({"top_p": 0.5})["top_p"] == 1.0
+
+
 def test_an_unknown_setting_is_refused_at_once():
     with pytest.raises(InputError, match="max_token"):
         s.NativeGenerationController({"max_token": 3})

@@ -19,7 +19,7 @@ SEEDED = {"seed": 1, "max_tokens": 24, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
-    with LLM(tiny_model, gather_context_logits=True) as llm:
+    with LLM(tiny_model, threads=1, gather_context_logits=True) as llm:
         yield llm
 
 

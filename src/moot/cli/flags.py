@@ -176,6 +176,7 @@ ENGINE = (
         "JSON|FILE",
         _build_config,
     ),
+    Flag("logits_processors", list[str], "A processor to load, as module:Name. It can be repeated."),
     *(
         _field(BuildConfig, name, help, **_SPECIAL_BUILD_FLAGS.get(name, {}))
         for name, help in _BUILD_HELP.items()

@@ -1,9 +1,11 @@
 """What every command needs of the terminal: safe text, one-line messages and loading progress."""
 
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich import progress as bars
 from rich.console import Console
@@ -51,6 +53,8 @@ def loading_progress() -> Iterator[Progress]:
 
     def show(stage: str, done: int, total: int) -> None:
         nonlocal bar, current
+        if interrupted.is_set():  # Downloads run on threads that Ctrl-C does not reach, but waits for.
+            raise KeyboardInterrupt
         if stage != current:
             display.remove_task(bar)
             bar, current = display.add_task(one_line(stage), total=None), stage
@@ -58,8 +62,26 @@ def loading_progress() -> Iterator[Progress]:
                 say(stage)
         display.update(bar, completed=done, total=total or None)
 
-    if console.is_interactive:
-        with display:
-            yield show
-    else:
+    with _noting_ctrl_c() as interrupted, display if console.is_interactive else nullcontext():
         yield show
+
+
+@contextmanager
+def _noting_ctrl_c() -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        interrupted.set()
+        raise KeyboardInterrupt
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if interrupted.is_set():  # A library that was being imported may have turned it into another error.
+            raise KeyboardInterrupt

@@ -32,11 +32,7 @@ class NativeGenerationController(Controller):
             raise InputError("give sampling_params or custom_sampling_params, not both")
         given = sampling_params or custom_sampling_params or {}
         if isinstance(given, SamplingParams):
-            given = {name: getattr(given, name) for name in given.model_dump(exclude_defaults=True)} | {
-                name: getattr(given, name)
-                for name in ("temperature", "max_tokens")
-                if name in given.model_fields_set
-            }
+            given = _stated(given)
         shared_settings(given)  # Refuses a misspelt name now, not in the middle of a request.
         self.sampling_params = self.custom_sampling_params = dict(given)
         self.streaming = streaming
@@ -65,3 +61,13 @@ class NativeChatController(NativeGenerationController):
             if isinstance(task, GenerationTask) and not task.messages and task.input_str is not None:
                 task.messages = [{"role": "user", "content": task.input_str}]
         yield from super().process(tasks, **kwargs)
+
+
+def _stated(params: SamplingParams) -> dict[str, Any]:
+    """The fields that were set. Those that are the worker's to choose count only if they were changed."""
+    unchanged = {
+        name
+        for name in ("detokenize", "output_kind")
+        if getattr(params, name) == getattr(SamplingParams(), name)
+    }
+    return {name: getattr(params, name) for name in params.model_fields_set - unchanged}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from moot.control import Branch, Branches, Controller, GenerationTask, ParallelProcess, Steps, Task
 from moot.control.generation import NativeChatController, NativeGenerationController
+from moot.control.task import ScaffoldingOutput
 from moot.core.errors import GenerationError, InputError
 from moot.scaffolding.math_utils import WinningText, get_digit_majority_vote_result
 from moot.strategies.rounds import TokenBudgetMajorityVoteController
@@ -22,6 +23,7 @@ __all__ = [
     "NativeRewardController",
     "PRMController",
     "ParallelProcess",
+    "ScaffoldingOutput",
     "TokenBudgetMajorityVoteController",
 ]
 
