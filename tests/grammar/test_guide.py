@@ -81,6 +81,24 @@ def test_keys_and_punctuation_are_forced_as_the_tokenizer_writes_them():
     assert guide.forced_tokens() == smol.tokenizer.encode(' "account_is_active":')
 
 
+@pytest.mark.parametrize(
+    "grammar", ['start: "The total: " /[0-9]/ " in all"', 'root ::= "The total: " [0-9] " in all"']
+)
+def test_a_grammar_forces_text_too(grammar):
+    smol = walker_of("smol")
+    guide = smol.guide({"grammar": grammar})
+    assert guide.forced_tokens() == smol.ids("The total:")
+    assert smol.write(guide, "The total: ").forced_tokens() == []
+    assert smol.write(guide, "7").forced_tokens() == smol.ids(" in all")
+
+
+@pytest.mark.parametrize("grammar", ['start: /[xy]/ /a+/ "ab"', 'start: /[xy]/ more\nmore: "a" more'])
+def test_a_grammar_that_forces_text_for_ever_does_so_in_runs(grammar):
+    guide = tiny.write(tiny.guide({"grammar": grammar}), "x")
+    assert set(tiny.text(guide.forced_tokens())) == {"a"}
+    assert tiny.walk(guide, seed=0) is None
+
+
 def test_long_forced_text_comes_in_runs():
     text = "é the answer" * 500
     guide = tiny.guide({"choice": [text]})

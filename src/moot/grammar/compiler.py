@@ -10,26 +10,17 @@ from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits
 
 from moot.core.errors import InputError
+from moot.grammar.vocabulary import Vocabulary
 from moot.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 64
 _LONGEST_MESSAGE = 400
-_LONGEST_FORCED_RUN = 2048
 _COMPILE_STACK_BYTES = 512 << 20
 # The default limits on items fail, in mid-sample, an object with 500 optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
-# Sets of tokens that a mask can allow at a stroke. llguidance's own suit plain JSON strings; ours suit
-# patterns such as [\w ]{1,200}, whose masks would each walk the whole vocabulary.
-_SLICES = [
-    "[a-z]{1,10}",
-    "[a-zA-Z]{1,10}",
-    "[a-zA-Z ]{1,10}",
-    "[a-zA-Z ]{1,20}",
-    *LLTokenizer.general_slices(),
-]
 _stack_size_lock = threading.Lock()
 _MESSAGE_NOISE = re.compile(
     r"^ *(\d+ \|.*|\^+)$|<backtrace>(?s:.*)|<non-verbose/>|^at 1\(8\): |failed to compile JSON schema: ",
@@ -40,7 +31,6 @@ _PLAIN_WORDS = {
     "Unimplemented keys": "unsupported JSON Schema keywords",
     "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf, or a required const tag",
 }
-_SPECIAL_MARK = b"\xff"  # To llguidance, a token that starts with this byte is not text.
 
 
 class Compiler:
@@ -54,8 +44,15 @@ class Compiler:
         """The tokens that never count as text. A grammar allows one only by naming it."""
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._cache_lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: Vocabulary | None = None
         self._vocabulary_lock = threading.Lock()
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self.tokenizer.pieces, self.vocab_size, self.control_ids)
+            return self._vocabulary
 
     def matcher(self, source: str) -> LLMatcher:
         """A matcher of its own for the caller, at the start of the Lark grammar `source`."""
@@ -85,11 +82,8 @@ class Compiler:
             compiled.set_exception(error)
 
     def _compile(self, source: str) -> LLMatcher:
-        with self._vocabulary_lock:
-            if self._vocabulary is None:
-                self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(self)), slices=_SLICES)
         grammar = json.dumps({"grammars": [{"lark_grammar": source}]})
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.vocabulary.llguidance, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some faults show only now, and copies inherit the lexer states it builds.
         if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
             raise InputError(f"the constraint cannot be enforced: {brief('; '.join(problems))}")
@@ -122,26 +116,3 @@ def _start_on_deep_stack(work: Callable[..., None], *arguments: Any) -> None:
 def _shared_compiler(pickled_tokenizer: bytes, vocab_size: int, eos_token_ids: frozenset[int]) -> Compiler:
     """Guides that arrive in a process one by one share a compiler there, and so its cache."""
     return Compiler(pickle.loads(pickled_tokenizer), vocab_size, eos_token_ids)
-
-
-class _Vocabulary:
-    """The tokenizer as llguidance wants it, with the same bytes that the output's text is made of.
-
-    Its end token is an extra one past the model's last. `Guide` decides which real tokens may end a sample.
-    """
-
-    bos_token_id = None
-
-    def __init__(self, compiler: Compiler) -> None:
-        pieces, control_ids = compiler.tokenizer.pieces, compiler.control_ids
-        self.eos_token_id = size = compiler.vocab_size
-        self.tokens = [b"" if _SPECIAL_MARK in pieces[t] else pieces[t] for t in range(size)]
-        self.tokens.append(_SPECIAL_MARK + b"<|moot end|>")
-        for token in control_ids.intersection(range(size)):
-            self.tokens[token] = _SPECIAL_MARK + (pieces[token] or b"<[%d]>" % token)
-        unusable = control_ids | frozenset(range(size, pieces.vocab_size))
-        # The same keys are forced in every sample.
-        self._spell = lru_cache(maxsize=1024)(lambda data: pieces.spell(data, unusable))
-
-    def __call__(self, data: bytes) -> list[int]:
-        return self._spell(data[:_LONGEST_FORCED_RUN])  # The rest is forced next time.

@@ -27,6 +27,8 @@ class Grammar:
     source: str
     end_ids: frozenset[int]
     """The tokens that end a sample. They are allowed only where the grammar accepts."""
+    probed: bool
+    """Forced text is found by `Vocabulary.probe_forced`, and not by llguidance."""
 
 
 class Constraint:
@@ -78,7 +80,10 @@ class Constraint:
     def forced_tokens(self) -> list[int]:
         if self._accepting:
             return []
-        forced = self._matcher.compute_ff_tokens()
+        if self.grammar.probed:
+            forced = self.grammar.compiler.vocabulary.probe_forced(self._matcher, self._bitmask())
+        else:
+            forced = self._matcher.compute_ff_tokens()
         return forced if self._end_ids.isdisjoint(forced) else self._before_end(forced)
 
     def accepted(self, tokens: Sequence[int]) -> int:

@@ -47,7 +47,9 @@ class GuideFactory:
             raise InputError(f"stop token {max(end_ids)} is outside the vocabulary of {compiler.vocab_size}")
         # When other settings ban tokens, the model needs the choice of another way to write forced text.
         bans_text = params.bad_words or params.allowed_token_ids or not end_ids <= compiler.control_ids
-        return Constraint(Grammar(compiler, lark_source(structure, forcing=not bans_text), end_ids))
+        probed = structure.grammar is not None and not bans_text
+        source = lark_source(structure, forcing=not (bans_text or probed))
+        return Constraint(Grammar(compiler, source, end_ids, probed))
 
     def _first_stretch(self, prompt: Sequence[int], expects_thought: bool) -> Stretch:
         """Where the prompt leaves off. Only the last turn counts: a marker in an earlier one is history."""

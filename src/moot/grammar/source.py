@@ -15,12 +15,13 @@ MAX_RULES = 1000
 _LARK_RULE = re.compile(r"^[ \t]*[?!]*\w", re.MULTILINE)
 # Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
 _INLINE_SCHEMA = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])*/?|(?P<directive>%json\s*)')
+_CONTROL_CHARACTER = re.compile(r"\\(u00|x)([01]|7[fF])|\\[xu]\{|\\[av]|\\p\{?C|:cntrl:")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TEMPERATURE_OPTION = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\btemperature[ \t]*=", re.MULTILINE)
 
 
 def lark_source(constraint: StructuredOutputsParams, *, forcing: bool) -> str:
-    """With `forcing`, text that must come next has one tokenization; without it, every one is allowed."""
+    """With `forcing`, llguidance finds the text that must come next, and allows one tokenization of it."""
     if constraint.regex is not None:
         # Left as Unicode, \d would let a model write digits of any script.
         source = f"start: /{regex_to_lark(constraint.regex, 'dws')}/" if constraint.regex else 'start: ""'
@@ -75,8 +76,10 @@ def _from_schema(constraint: StructuredOutputsParams) -> str:
         # Fixed whitespace leaves the model no choice between values, so that stretch needs no decode steps.
         space = "" if constraint.disable_any_whitespace else " "
         layout = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
-    # With \u escapes, an extra key could spell a listed one, and so dodge that key's schema.
-    layout["json_allowed_escapes"] = 'nrbtf\\"'
+    # With \u escapes, an extra key could spell a listed one, and so dodge that key's schema. Without them,
+    # llguidance drops a control character that the schema asks for.
+    if not _CONTROL_CHARACTER.search(_as_json(schema)):
+        layout["json_allowed_escapes"] = 'nrbtf\\"'
     return "%json " + _as_json(schema | {"x-guidance": layout})
 
 

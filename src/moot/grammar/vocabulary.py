@@ -1,0 +1,81 @@
+"""The tokenizer as llguidance wants it, with the same bytes that the output's text is made of."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from moot.text.pieces import Pieces
+
+_LONGEST_FORCED_RUN = 2048
+_LONGEST_PROBE = 256
+_SPECIAL_MARK = b"\xff"  # To llguidance, a token that starts with this byte is not text.
+# Sets of tokens that a mask can allow at a stroke. llguidance's own suit plain JSON strings; ours suit
+# patterns such as [\w ]{1,200}, whose masks would each walk the whole vocabulary.
+_SLICES = [
+    "[a-z]{1,10}",
+    "[a-zA-Z]{1,10}",
+    "[a-zA-Z ]{1,10}",
+    "[a-zA-Z ]{1,20}",
+    *LLTokenizer.general_slices(),
+]
+
+
+class Vocabulary:
+    """Its end token is an extra one. `Constraint` decides which real tokens may end a sample."""
+
+    def __init__(self, pieces: Pieces, size: int, control_ids: frozenset[int]) -> None:
+        tokens = [b"" if _SPECIAL_MARK in pieces[t] else pieces[t] for t in range(size)]
+        tokens.append(_SPECIAL_MARK + b"<|moot end|>")
+        for token in control_ids.intersection(range(size)):
+            tokens[token] = _SPECIAL_MARK + (pieces[token] or b"<[%d]>" % token)
+        speller = _Speller(tokens, pieces, control_ids | frozenset(range(size, pieces.vocab_size)))
+        self.llguidance = LLTokenizer(TokenizerWrapper(speller), slices=_SLICES)
+        self._tokens = tokens
+        self._byte_tokens = {piece: t for t, piece in enumerate(tokens) if len(piece) == 1}
+        self._first_bytes = np.array([piece[0] if piece else -1 for piece in tokens], np.int16)
+        self._starting_otherwise = cache(self._tokens_not_starting)
+
+    def probe_forced(self, matcher: LLMatcher, mask: bytes) -> list[int]:
+        """The tokens that must come next, found a byte at a time from masks, of which `mask` is the first.
+
+        llguidance's own search has no bound, and never returns on a grammar such as `/a+/ "ab"`.
+        """
+        text, scout = b"", None
+        while len(text) < _LONGEST_PROBE:
+            allowed = int.from_bytes(mask, "little")
+            byte = self._tokens[allowed.bit_length() - 1][:1]
+            if byte not in self._byte_tokens or allowed & self._starting_otherwise(byte[0]):
+                break
+            scout = scout or matcher.deep_copy()
+            if not scout.consume_token(self._byte_tokens[byte]):
+                break
+            text += byte
+            mask = scout.compute_bitmask()
+        if scout is None:
+            return []
+        # If more may follow, a last token that could merge with it is left to the model.
+        tokens = (
+            self.llguidance.tokenize_bytes(text)
+            if scout.is_stopped()
+            else self.llguidance.tokenize_partial(text)[0]
+        )
+        return tokens[: matcher.validate_tokens(tokens)]
+
+    def _tokens_not_starting(self, byte: int) -> int:
+        return int.from_bytes(np.packbits(self._first_bytes != byte, bitorder="little").tobytes(), "little")
+
+
+class _Speller:
+    """What `TokenizerWrapper` reads and calls."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], pieces: Pieces, unusable: frozenset[int]) -> None:
+        self.tokens = tokens
+        self.eos_token_id = len(tokens) - 1
+        # The same keys are forced in every sample.
+        self._spell = lru_cache(maxsize=1024)(lambda data: pieces.spell(data, unusable))
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._spell(data[:_LONGEST_FORCED_RUN])  # The rest is forced next time.
