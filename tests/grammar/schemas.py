@@ -72,6 +72,14 @@ SCHEMAS = {
     "one of": {"oneOf": [STRING, {"type": "boolean"}]},
     "all of": {"allOf": [INTEGER | {"multipleOf": 2, "minimum": 1}, {"multipleOf": 3, "maximum": 40}]},
     "recursive": record(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+    "draft 4": {
+        "$schema": "http://json-schema.org/draft-04/schema#",
+        **INTEGER,
+        "minimum": 0,
+        "exclusiveMinimum": True,
+        "maximum": 2,
+        "exclusiveMaximum": True,
+    },
     "draft 7": {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "definitions": {"digit": INTEGER | {"minimum": 0, "maximum": 9}},

@@ -12,19 +12,20 @@ from tests.grammar.schemas import SCHEMAS, STRING, Owner, record, validate
 from tests.tiny_models import SMOL
 
 EOS = 2
+SMALL = {"threads": 1, "kv_cache_tokens": 8192}
 CHAT = [{"role": "user", "content": "hello"}]
 LONG_KEYS = record(**{"the final answer is": {"type": "boolean"}, "what is the question": {"enum": [1, 2]}})
 
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
-    with LLM(tiny_model) as llm:
+    with LLM(tiny_model, **SMALL) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def thinker(tiny_thinker):
-    with LLM(tiny_thinker) as llm:
+    with LLM(tiny_thinker, **SMALL) as llm:
         yield llm
 
 
@@ -56,7 +57,7 @@ def test_every_finished_output_of_a_mixed_batch_validates(llm):
 def test_a_real_model_fills_a_pydantic_model():
     question = [{"role": "user", "content": "Describe a pet owner in JSON."}]
     settings = SamplingParams(n=3, seed=0, max_tokens=90, guided_decoding=GuidedDecodingParams(json=Owner))
-    with LLM(SMOL, kv_cache_tokens=1024) as llm:
+    with LLM(SMOL, threads=1, kv_cache_tokens=1024) as llm:
         (output,) = llm.chat(question, settings, use_tqdm=False)
     assert [sample.finish_reason for sample in output.outputs] == ["stop"] * 3
     assert all(Owner.model_validate_json(sample.text).pet.kind in ("cat", "dog") for sample in output.outputs)
@@ -173,7 +174,7 @@ def test_samples_are_the_same_alone_in_a_crowd_and_preempted(llm, tiny_model):
     kinds = [{"json": SCHEMAS["pydantic"]}, None, {"regex": "[a-z#]{200}"}, {"json": LONG_KEYS}]
     settings = [params(kind, seed=seed, max_tokens=150) for seed in range(3) for kind in kinds]
     alone = [llm.generate("hello", one, use_tqdm=False)[0].outputs[0].token_ids for one in settings]
-    with LLM(tiny_model, kv_cache_tokens=256, max_num_tokens=16, max_batch_size=6) as small:
+    with LLM(tiny_model, threads=1, kv_cache_tokens=256, max_num_tokens=16, max_batch_size=6) as small:
         for engine in (llm, small):
             outputs = engine.generate(["hello"] * len(settings), settings, use_tqdm=False)
             assert [output.outputs[0].token_ids for output in outputs] == alone
@@ -184,7 +185,7 @@ def test_drafts_do_not_change_a_constrained_sample(llm, tiny_model):
     constraint = {
         "json": {"type": "array", "items": record(a={"enum": [1, 2]}), "minItems": 8, "maxItems": 8}
     }
-    with LLM(tiny_model, max_draft_len=4) as drafting:
+    with LLM(tiny_model, max_draft_len=4, **SMALL) as drafting:
         for kind in (constraint, {"regex": "(ab|ac){20}"}):
             assert samples(drafting, kind)[0].token_ids == samples(llm, kind)[0].token_ids
 

@@ -17,7 +17,7 @@ def llm(request, tiny_model, tmp_path_factory):
     if request.param == "sentencepiece":
         tiny_model = write_tiny_model(tmp_path_factory.mktemp("mistral"), "mistral", vocab_size=383)
         sentencepiece_tokenizer().save_pretrained(tiny_model)
-    with LLM(tiny_model) as llm:
+    with LLM(tiny_model, threads=1, kv_cache_tokens=4096) as llm:
         yield llm
 
 

@@ -65,6 +65,7 @@ def enforceable_schema(schema: Schema, *, closed: bool) -> Schema:
         if closed and ("properties" in node or "patternProperties" in node):
             node.setdefault("additionalProperties", False)
         _refuse_unenforced(node)
+        _restate_draft4_bounds(node)
         _narrow_bounds(node)
         _tighten_format(node)
     return schema
@@ -91,6 +92,13 @@ def _holds_huge_integer(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_holds_huge_integer, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int) and abs(value) > LARGEST_NUMBER
+
+
+def _restate_draft4_bounds(node: Schema) -> None:
+    """Draft 4 makes a bound exclusive with a flag beside it, which llguidance does not honour."""
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
 
 
 def _narrow_bounds(node: Schema) -> None:
