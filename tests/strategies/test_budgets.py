@@ -65,6 +65,11 @@ def test_samples_do_not_all_die_together(capabilities):
     assert result.samples[0].finish_reason == "stop"
 
 
+def test_probes_do_not_end_the_scouting():
+    worker = ScriptedWorker([solution(5, 100, says="}")] * 3)
+    assert vote(worker, strategy="probe", probe_interval=20, token_budget=30384).steps == 100 + 4 * 2
+
+
 def test_a_roomy_budget_pauses_nothing():
     worker = ScriptedWorker([solution(5, 2000)] * 3, max_seq_len=8192)
     assert vote(worker, token_budget=30384).steps == 2000

@@ -52,6 +52,11 @@ def test_an_unclear_sample_is_asked_and_counts_in_full(traits):
     assert tasks[1].temperature == 0
 
 
+def test_a_wordy_answer_is_asked_for_unless_it_is_boxed():
+    assert only(Script("Final answer: the capital of France", says="Paris}"))[0].answer == "Paris"
+    assert not only(Script("\\boxed{the capital of France}"))[0].forced
+
+
 def test_a_sample_that_will_not_say_keeps_its_best_guess():
     sample, _ = only(Script("then 72 or thereabouts, more to check", says="}"))
     assert (sample.answer, sample.forced) == ("72", False)
@@ -107,14 +112,17 @@ def test_only_the_final_answer_is_constrained():
         None,
         ["A", "B"],
     ]
-    assert (
-        sample.answer == answer_format(VoteOptions(choices=["A", "B"])).read(sample.text, True).answer == "B"
-    )
+    assert sample.answer == answer_format(VoteOptions(choices=["A", "B"])).reread(sample.text, True) == "B"
 
 
 def test_a_stated_choice_needs_no_asking():
     sample, tasks = only(Script("Final answer: **(b)**"), choices=["A", "B"])
     assert (sample.answer, len(tasks)) == ("B", 1)
+
+
+def test_an_answer_that_escaped_the_constraint_does_not_vote():
+    script = Script("well\n\nFinal answer:\nletters", says="1 " * 99)
+    assert only(script, regex="(1 )+", token_budget=20)[0].answer is None
 
 
 def test_json_votes_by_value():

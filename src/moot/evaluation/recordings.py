@@ -51,7 +51,7 @@ def _from_run(run: RunFile) -> Iterator[Recording]:
         raise InputError(f"{run.path}, line 1: {describe(error)}") from error
     for record in run:
         samples = [
-            RecordedSample(reader.read(sample.text, ending == "stop").answer or "", sample.tokens, ending)
+            RecordedSample(reader.reread(sample.text, ending == "stop") or "", sample.tokens, ending)
             for sample in (record.result.samples if record.result else ())
             if sample.tokens and (ending := _ENDINGS.get(sample.finish_reason))
         ]

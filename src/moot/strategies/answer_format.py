@@ -21,6 +21,8 @@ class AnswerFormat:
 
     phrase = BOXED_PHRASE
     """Appended to a sample to make it answer."""
+    asks = True
+    """Whether a sample without a clear answer is asked for one."""
     tokens = 32
     """Held back for each sample's forced answer."""
     most_tokens = 32
@@ -31,7 +33,13 @@ class AnswerFormat:
         found = find_answer(text, finished=finished)
         if found is None or not (found.stated or finished):
             return Reading(None, False)
-        return Reading(found.answer, found.stated)
+        # A phrase lifted from prose may be the wrong half of its sentence, and seldom matches another's.
+        wordy = sum(word.isalpha() for word in found.answer.split()) > 2 and f"{{{found.answer}}}" not in text
+        return Reading(found.answer, found.stated and not wordy)
+
+    def reread(self, text: str, finished: bool) -> str | None:
+        """The answer of a recorded sample, whose text may end with a forced answer."""
+        return self.read(text, finished).answer
 
     def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
         """The phrase with the model's reply to it, as the sample's text will show them, and the answer."""
@@ -42,6 +50,8 @@ class AnswerFormat:
 
 class ExtractorFormat(AnswerFormat):
     """The user's extractor has the last word: a sample is never asked for a box that it may not read."""
+
+    asks = False
 
     def __init__(self, extractor: Extractor) -> None:
         self._extractor = extractor
@@ -64,18 +74,19 @@ class ConstrainedFormat(AnswerFormat):
             self.tokens, self.most_tokens = (64, 512) if options.regex else (256, 4096)
 
     def read(self, text: str, finished: bool) -> Reading:
-        _, asked, reply = text.rpartition(self.phrase)
-        if asked:  # A recorded sample, which has been asked already.
-            return Reading(self.complete(reply, True)[1], False)
         found = find_answer(text, finished=finished) if self._options.choices else None
         if found is None or not found.stated:
             return Reading(None, False)
         choice = match_choice(found.answer, self._options.choices or ())
         return Reading(self._value(choice), choice is not None)
 
+    def reread(self, text: str, finished: bool) -> str | None:
+        _, asked, reply = text.rpartition(self.phrase)
+        return (self.complete(reply, True)[1] if asked else None) or self.read(text, finished).answer
+
     def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
         if self._options.json_schema is not None:
-            answer = json_key(reply)
+            answer = json_key(reply) if finished else None
         elif self._options.choices is not None:
             answer = reply if reply in self._options.choices else None
         else:

@@ -20,8 +20,8 @@ from moot.strategies.tally import Tally
 from moot.strategies.timeline import Leg, Timeline
 
 PROGRESS_SECONDS = 0.1
-GRACE_SECONDS = 1.0
-"""How long past its deadline a vote that has no answer at all waits for a forced one."""
+GRACE_SECONDS, GRACE_STEPS = 1.0, 16
+"""Past its deadline, a vote that has no answer at all waits the longer of these for a forced one."""
 CERTAINTY_PRIOR = 0.25
 """Imaginary samples for the winner, and as many against it."""
 
@@ -94,7 +94,7 @@ class VoteController(Controller):
         return max(standings[0].samples, key=lambda s: (s.weight, not s.forced)) if standings else None
 
     def open_budget(self, pool: BudgetPool | None, spent: int) -> Budget:
-        can_ask = Capability.CONTINUATION in self.worker.capabilities
+        can_ask = self.format.asks and Capability.CONTINUATION in self.worker.capabilities
         return Budget(self.options.token_budget, pool, spent, self.format.tokens if can_ask else 0)
 
     @property
@@ -258,7 +258,8 @@ class VoteController(Controller):
             for leg in (yield from self._timeline.halt()):
                 leg.owner.charge(leg.tokens)
         else:
-            yield from self._cut_short(time.monotonic() + GRACE_SECONDS)
+            pace = (self.options.max_seconds or 0) / max(self._timeline.now, GRACE_STEPS)
+            yield from self._cut_short(time.monotonic() + max(GRACE_SECONDS, GRACE_STEPS * pace))
 
     def _certainty(self, answer: str) -> float:
         voters = [sample for sample in self.counted if sample.finish_reason != "weak"]

@@ -55,8 +55,8 @@ class Budget:
         whole = min(wanted, left // (cap + self.reserve))
         if any_ended:
             width = max(1, whole, min(wanted, left // need))
-        elif whole < wanted and pauses and not longest:
-            scouting = left // SCOUTING_SHARE
+        elif whole < wanted and pauses:
+            scouting = self.limit // SCOUTING_SHARE - self.spent
             if (width := min(wanted, scouting // SHORTEST_SCOUT)) > 1:
                 return width, scouting // width
             width = 1

@@ -157,7 +157,7 @@ class Draft:
             resumed = None if self._part is None else self._part.output_tokens
             task = self._writing = self._source.fresh(seed=self._seed, resume_tokens=resumed, **settings)
             yield from self._run(task, tokens)
-            if task.output_str is not None:
+            if task.generated_tokens or (self._part is None and task.finish_reason == "stop"):
                 self._part = task
             self.length += task.generated_tokens
             self.confidences += task.confidences or ()
