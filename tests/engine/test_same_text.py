@@ -27,7 +27,12 @@ ENGINES = {
     "preempted": {"kv_cache_tokens": 320},
     "continuous": {"kv_cache_type": "continuous", "kv_cache_tokens": 1024},
     "drafts": {"max_draft_len": 4},
-    "drafts, preempted and chunked": {"max_draft_len": 3, "kv_cache_tokens": 384, "max_num_tokens": 11},
+    "drafts, preempted and chunked": {
+        "max_draft_len": 3,
+        "kv_cache_tokens": 384,
+        "max_num_tokens": 12,
+        "max_batch_size": 3,
+    },
 }
 engine_for = functools.cache(open_engine)
 

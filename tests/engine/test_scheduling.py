@@ -12,7 +12,7 @@ PROMPT = list(range(10, 160))
 
 def record_plans(engine):
     plans, launch = [], engine.runner.launch
-    engine.runner.launch = lambda plan: (plans.append(plan), launch(plan))[1]
+    engine.runner.launch = lambda plan, count: (plans.append(plan), launch(plan, count))[1]
     return plans
 
 
@@ -116,7 +116,7 @@ def test_abort_frees_running_and_waiting_samples(client):
 
 def test_a_failure_of_the_engine_reaches_every_caller(client):
     outputs = queue.Queue()
-    client._engine.runner.launch = lambda plan: 1 / 0
+    client._engine.runner.launch = lambda *_: 1 / 0
     client.submit([request([4]), request([5])], outputs.put)
     assert all("ZeroDivisionError" in outputs.get(timeout=60).error for _ in range(2))
     assert not client.alive

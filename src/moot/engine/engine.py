@@ -57,8 +57,11 @@ class Engine:
             self._end(job, "abort")
 
     def step(self) -> list[RequestOutput]:
-        plan = self.scheduler.schedule(self._drafter.propose(self.scheduler) if self._drafter else {})
-        earlier, self._ahead = self._ahead, _Launched(plan, self.runner.launch(plan)) if plan.spans else None
+        drafter = self._drafter
+        plan = self.scheduler.schedule(drafter.propose(self.scheduler) if drafter else {})
+        earlier, self._ahead = self._ahead, None
+        if plan.spans:
+            self._ahead = _Launched(plan, self.runner.launch(plan, drafter.top_count if drafter else None))
         if earlier:
             self._land(earlier)
         if self._ahead and not (self.overlap and all(span.sequence.job.plain for span in plan.spans)):

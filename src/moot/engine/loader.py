@@ -128,7 +128,11 @@ def assemble(
         longest = min(limits.max_length - 1, build.max_input_len)
         warm_up(stand_in, sorted(batch_sizes), prompt and min(prompt, longest))
 
-    drafter = Drafter(build.max_draft_len) if build.max_draft_len and not sampler.has_plugins else None
+    drafter = (
+        Drafter(build.max_draft_len, ops.free_rows)
+        if build.max_draft_len and not sampler.has_plugins
+        else None
+    )
     soft_limit = (
         None if options.kv_cache_tokens else ops.idle_cache_bytes // memory_plan.page_bytes(config, ops)
     )

@@ -46,12 +46,13 @@ class Runner:
         self._cache = ops.kv_cache(len(config.attention), pages, config.attention[0])
         self._page_tables = ops.table((limits.slots, -(-limits.max_length // ops.page_size)), np.int32)
 
-    def launch(self, plan: StepPlan) -> PendingResult:
+    def launch(self, plan: StepPlan, top_count: int | None) -> PendingResult:
+        """With `top_count`, every row is scored to that depth, whatever its request asks for."""
         ops, sampler, rows = self.ops, self._sampler, _rows(plan)
         self._stage(plan)
         batch = ops.batch(rows, sampler.history, self._page_tables)
         jobs = {span.sequence.job for span in plan.spans if span.rows}
-        counts = [job.top_count for job in jobs if job.top_count is not None]
+        counts = [count for count in (top_count, *(job.top_count for job in jobs)) if count is not None]
         gathers = any(job.params.return_context_logits or job.params.return_generation_logits for job in jobs)
         masked = RowMode.DRAW_MASKED in rows.logit_modes
         tap = self._tap(plan)

@@ -33,6 +33,8 @@ class Backend(ABC):
     """Past this, the cache overwrites pages of finished samples before it commits new memory."""
     prefill_chunk = 512
     """Past this many prompt tokens, a step gains no speed and only delays the others."""
+    free_rows = 6.0
+    """The batch size at which a step's arithmetic takes as long as reading its weights."""
     overlaps = False
     """Whether launches return before the work is done, so that planning ahead pays."""
 

@@ -4,6 +4,9 @@ A draw is the kept token with the largest probability / wait, where each token's
 That is the Gumbel-max trick, so a token's noise does not depend on what else is in the batch.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 
 GOLDEN_64, MIX_64_A, MIX_64_B = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -17,11 +20,22 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
+def key_of(seed: int, position: int) -> int:
+    return _mix(_mix(seed & _MASK_64) + GOLDEN_64 * (position + 1) & _MASK_64)
+
+
+def _uniform(key: int, token: Any) -> Any:
+    """For one id, or an array of them as uint64."""
+    x = token * GOLDEN_32 + (key & _MASK_32) & _MASK_32
+    x = (x ^ x >> 16) * MIX_32_A & _MASK_32
+    x = ((x ^ x >> 13) + (key >> 32)) * MIX_32_B & _MASK_32
+    return (((x ^ x >> 16) >> 1) + 0.5) * 2.0**-31
+
+
+def wait(key: int, token: int) -> float:
+    return -math.log1p(-_uniform(key, token))
+
+
 def waits(seed: int, position: int, tokens: np.ndarray) -> np.ndarray:
     """Each token's exponential wait, in f64."""
-    key = _mix(_mix(seed & _MASK_64) + GOLDEN_64 * (position + 1) & _MASK_64)
-    x = tokens.astype(np.uint32) * np.uint32(GOLDEN_32) + np.uint32(key & _MASK_32)
-    x = (x ^ x >> 16) * np.uint32(MIX_32_A)
-    x = ((x ^ x >> 13) + np.uint32(key >> 32)) * np.uint32(MIX_32_B)
-    bits = (x ^ x >> 16) >> 1
-    return -np.log1p((bits + 0.5) * -(2.0**-31))
+    return -np.log1p(-_uniform(key_of(seed, position), tokens.astype(np.uint64)))

@@ -181,7 +181,8 @@ class CpuBackend(Backend):
         self._launch(
             rowwise.rotate_and_store, len(q), qkv, *(norms or (None, None, 0.0)), rotary, pages,
             self.page_size, batch.page_tables, batch.page_tables.shape[1], batch.rows.slots,
-            batch.rows.positions, shape.heads, shape.kv_heads, shape.head_dim, padded, q, scratch_floats=2 * padded,
+            batch.rows.positions, shape.heads, shape.kv_heads, shape.head_dim, padded, q,
+            scratch_floats=2 * padded,
         )  # fmt: skip
         return q
 

@@ -1,6 +1,7 @@
 """Pieces of LLVM IR that the vector primitives and the tiles share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -42,6 +43,23 @@ def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.V
 
 def prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@contextmanager
+def rolled_loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """A loop, run at least once, that LLVM leaves rolled: unrolling a full tile spills its sums."""
+    before, body, after = b.block, b.append_basic_block("loop"), b.append_basic_block("loop.end")
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following = b.add(index, I64(1))
+    index.add_incoming(following, b.block)
+    hints = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
+    hints.operands = hints, b.module.add_metadata(["llvm.loop.unroll.disable"])  # A loop's id lists itself.
+    b.cbranch(b.icmp_signed("!=", following, count), body, after).set_metadata("llvm.loop", hints)
+    b.position_at_end(after)
 
 
 def widen_bfloat16(b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:

@@ -90,9 +90,9 @@ def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value])
     with cgutils.for_range(b, b.udiv(o.depth, I64(GROUP))) as group:
         start = b.mul(group.index, I64(GROUP_BYTES))
         exact = _zeros(b, ir.VectorType(I32, _HALF), rows, len(halves))
-        with cgutils.for_range(b, I64(GROUP // 2)) as pair:
-            step = b.add(b.mul(group.index, I64(GROUP // 2)), pair.index)
-            offset = b.add(start, b.mul(pair.index, I64(2 * LANES)))
+        with codegen.rolled_loop(b, I64(GROUP // 2)) as pair:
+            step = b.add(b.mul(group.index, I64(GROUP // 2)), pair)
+            offset = b.add(start, b.mul(pair, I64(2 * LANES)))
             pointers = [at(b, at(b, p, offset), half * LANES, ir.VectorType(I8, LANES)) for p, half in halves]
             weights = [b.sext(b.load(pointer, align=1), SHORTS) for pointer in pointers]
             for panel in panels:

@@ -1,0 +1,111 @@
+"""Generated tokens a second on the CPU, from request to last token, beside llama.cpp in the same run.
+
+python -m benchmarks.cpu --llama-cpp BUILD/bin --gguf f16.gguf
+python -m benchmarks.cpu --llama-cpp BUILD/bin --gguf q8_0.gguf --quantization int8
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks.llama_cpp import LlamaCpp, Workload
+from moot import LLM, SamplingParams
+from moot.engine.memory_plan import weight_bytes
+from moot.kernels.cpu.host import usable_cores
+from moot.models.checkpoint import fetch_checkpoint
+from moot.models.config import ModelConfig, read_config
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+WORKLOADS = {
+    "solo": Workload(256, 1, 128),
+    "trio": Workload(256, 3, 128),
+    "vote": Workload(256, 32, 128),
+    "long": Workload(2048, 32, 64),
+}
+EXTRA_WORKLOADS = {"deep": Workload(256, 1, 4000), "deep-end": Workload(4000, 1, 256)}
+
+
+def moot_seconds(llm: LLM, workload: Workload, seed: str | None = None) -> float:
+    """On a random prompt. Without a seed it is new each time, so nothing comes from the prefix cache."""
+    rng = random.Random(seed)
+    prompt = {"prompt_token_ids": rng.choices(range(100, 30000), k=workload.prompt)}
+    params = SamplingParams(
+        n=workload.samples,
+        temperature=0.9,
+        top_p=0.9,
+        max_tokens=workload.new_tokens,
+        ignore_eos=True,
+        seed=rng.getrandbits(32),
+    )
+    start = time.perf_counter()
+    (output,) = llm.generate(prompt, params, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    assert sum(len(sample.token_ids) for sample in output.outputs) == workload.samples * workload.new_tokens
+    return seconds
+
+
+def work(config: ModelConfig, precision: str, workload: Workload) -> tuple[float, float]:
+    """The least bytes to read and operations to do: weights and shared keys are read once a step."""
+    prompt, samples, new = workload
+    heads, kv_heads, head_dim, _ = config.attention[0]
+    layers, head = len(config.attention), config.vocab_size * config.hidden_size
+    body = config.parameters - (2 - config.tied_embeddings) * head
+    weights = weight_bytes(config, precision, precision)
+    keys_read = new * (prompt + samples * new / 2)
+    pairs = prompt**2 / 2 + samples * new * (prompt + new / 2)
+    operations = 2 * (
+        prompt * body + samples * (new - 1) * (body + head) + 2 * layers * heads * head_dim * pairs
+    )
+    return new * weights + 4 * layers * kv_heads * head_dim * keys_read, operations
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="the folder of llama-batched-bench, built for this host"
+    )
+    parser.add_argument("--gguf", type=Path, help="the same weights, for llama.cpp")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS | EXTRA_WORKLOADS, default=list(WORKLOADS)
+    )
+    parser.add_argument("--repeats", type=int, default=1, help="alternating runs; the median is reported")
+    args = parser.parse_args()
+    if bool(args.llama_cpp) != bool(args.gguf):
+        parser.error("--llama-cpp and --gguf go together")
+    peer = args.llama_cpp and LlamaCpp(args.llama_cpp, args.gguf, usable_cores())
+    config = read_config(fetch_checkpoint(args.model))
+    llm = LLM(args.model, device="cpu", quantization=args.quantization)
+    moot_seconds(llm, Workload(8, 2, 2))
+
+    for name in args.workloads:
+        workload, ours, theirs = (WORKLOADS | EXTRA_WORKLOADS)[name], [], []
+        setting = peer and peer.best_setting(workload)
+        for _ in range(args.repeats):
+            ours.append(moot_seconds(llm, workload))
+            theirs += [peer.seconds(workload, setting)] if peer else []
+        seconds, tokens = statistics.median(ours), workload.samples * workload.new_tokens
+        read, operations = work(config, args.quantization or "bfloat16", workload)
+        row = {
+            "tokens/s": tokens / seconds,
+            "GB/s": read / seconds / 1e9,
+            "GFLOP/s": operations / seconds / 1e9,
+        }
+        if peer:
+            row |= {
+                "llama.cpp": tokens / statistics.median(theirs),
+                "ratio": statistics.median(theirs) / seconds,
+            }
+        flags = {"flags": " ".join(setting.flags())} if peer else {}
+        print(
+            json.dumps({"workload": name, **{key: round(value, 2) for key, value in row.items()}, **flags}),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Drafts on against drafts off: three-sample votes on real questions, then the four workloads.
+
+python -m benchmarks.drafts gsm8k_test.jsonl
+"""
+
+import argparse
+import json
+import time
+from itertools import islice
+from pathlib import Path
+
+from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
+from benchmarks.llama_cpp import Workload
+from moot import LLM
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("questions", type=Path, help="JSON Lines with a `question` field")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--count", type=int, default=8)
+    parser.add_argument("--max-draft-len", type=int, default=4)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    args = parser.parse_args()
+    engines = [
+        LLM(args.model, quantization=args.quantization, max_draft_len=n) for n in (0, args.max_draft_len)
+    ]
+    for llm in engines:
+        moot_seconds(llm, Workload(8, 2, 2))
+
+    seconds = [0.0, 0.0]
+    with args.questions.open(encoding="utf-8") as lines:
+        for seed, line in enumerate(islice(lines, args.count)):
+            texts = []
+            for side, llm in enumerate(engines):
+                start = time.perf_counter()
+                vote = llm.vote(
+                    json.loads(line)["question"],
+                    strategy="majority",
+                    max_samples=3,
+                    max_tokens=400,
+                    seed=seed,
+                )
+                seconds[side] += time.perf_counter() - start
+                texts.append([sample.text for sample in vote.samples])
+            assert texts[0] == texts[1]
+    stats = engines[1].engine.stats()
+    accepted = stats.accepted_draft_tokens / max(1, stats.draft_tokens)
+    print(
+        f"votes: {seconds[0]:.1f} s to {seconds[1]:.1f} s, {seconds[0] / seconds[1]:.2f} times; {accepted:.0%} accepted"
+    )
+    for name in args.workloads:
+        without, drafted = (moot_seconds(llm, WORKLOADS[name], seed=name) for llm in engines)
+        print(f"{name}: {without:.1f} s to {drafted:.1f} s, {without / drafted:.2f} times", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+import pytest
+
+from moot import StructuredOutputsParams
+from moot.engine.phrasebook import Phrasebook
+from tests.engines import open_engine, request, run
+
+PROMPT = list(range(20, 60))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_model):
+    return open_engine(tiny_model)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0},
+        {"temperature": 0.1, "n": 3, "logprobs": 2, "confidence_top_k": 3},
+        {"temperature": 0.3, "top_k": 2, "top_p": 0.9, "min_p": 0.2, "n": 2},
+        {"temperature": 0.05, "n": 2, "frequency_penalty": 0.01, "repetition_penalty": 1.02},
+        {"temperature": 0.2, "allowed_token_ids": [40, 41, 2], "min_tokens": 90, "bad_words": ["FGGF"]},
+        {"temperature": 0.1, "structured_outputs": StructuredOutputsParams(regex="([a-c]{6} answer )+")},
+    ],
+)
+def test_drafts_save_steps_and_change_nothing(tiny_model, plain, settings):
+    drafting, each = (
+        open_engine(tiny_model, max_draft_len=4),
+        request(PROMPT, seed=3, max_tokens=150, **settings),
+    )
+    steps = plain.stats().steps
+    assert run(drafting, each)[0].outputs == run(plain, each)[0].outputs
+    stats = drafting.stats()
+    assert 0 < stats.accepted_draft_tokens <= stats.draft_tokens
+    assert stats.steps < plain.stats().steps - steps
+
+
+def test_no_draft_is_longer_than_the_limit(tiny_model):
+    engine = open_engine(tiny_model, max_draft_len=2)
+    run(engine, request(PROMPT, allowed_token_ids=[7], max_tokens=60, temperature=0.01, logit_bias={7: 1}))
+    assert engine.stats().draft_tokens <= 2 * engine.stats().steps
+
+
+def test_a_large_batch_gets_no_drafts(tiny_model):
+    engine = open_engine(tiny_model, max_draft_len=4)
+    run(engine, request(PROMPT, n=32, temperature=0.05, max_tokens=40, ignore_eos=True))
+    assert engine.stats().draft_tokens == 0
+
+
+def test_drafts_dwindle_when_they_are_wrong(tiny_model):
+    engine = open_engine(tiny_model, max_draft_len=4)
+    for seed in (0, 1):
+        before = engine.stats().draft_tokens
+        run(engine, request(PROMPT, n=4, seed=seed, temperature=2, max_tokens=300, ignore_eos=True))
+    assert engine.stats().draft_tokens - before < 100
+
+
+def test_the_longest_phrase_decides():
+    book = Phrasebook()
+    book.learn_text([1, 2, 3, 4, 9, 9, 3, 5])
+    assert book.guess((1, 2, 3), 0, 0, 0).token == 4
+    assert book.guess((7, 9, 3), 0, 0, 0).token == 5
+    assert book.guess((8,), 0, 0, 0) is None
