@@ -19,7 +19,22 @@ from moot.evaluation.questions import QuestionFile
 from moot.evaluation.run_file import RunFile, RunHeader
 
 SIGNS = [*"{}[]()$*_^\\,;.:=-/\"'#%1a \t\n", "000", "9,", "½", "²", "√", "Aa. ", " is ", " and "]
-MARKUP = r"\boxed{ \boxed \frac{ \text{ \[ \( \sqrt <think> </think> <answer> Answer: #### ``` **".split()
+MARKUP = [
+    r"\boxed{",
+    r"\boxed",
+    r"\frac{",
+    r"\text{",
+    r"\[",
+    r"\(",
+    r"\sqrt",
+    r"<think>",
+    r"</think>",
+    r"<answer>",
+    r"Answer:",
+    r"####",
+    r"```",
+    r"**",
+]
 ROWS = [
     '{"question":"q"}',
     '{"question":',

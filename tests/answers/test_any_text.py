@@ -6,7 +6,23 @@ from moot.answers import answer_key, extract_answer, find_answer, quick_verdict
 
 PIECES = [
     *"{}[]()$*_^\\,;.:=-/%01290 xA\n½²√−٣①\ud800\x00",
-    *r"\boxed{ \frac \text{ \sqrt \overline{ \[ \] <think> </think> <answer> #### ``` ** e999 /0".split(),
+    *[
+        r"\boxed{",
+        r"\frac",
+        r"\text{",
+        r"\sqrt",
+        r"\overline{",
+        r"\[",
+        r"\]",
+        r"<think>",
+        r"</think>",
+        r"<answer>",
+        r"####",
+        r"```",
+        r"**",
+        r"e999",
+        r"/0",
+    ],
     *("Answer: ", " is ", " and ", " million", " cm", "1,000", "9" * 999),
 ]
 texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=14).map("".join)

@@ -91,6 +91,7 @@ SAME_BY_ALGEBRA = [
     (r"\frac{1}{\sqrt3}", r"\frac{\sqrt{3}}{3}"),
     (r"\sqrt{3+2\sqrt2}", r"1+\sqrt2"),
     ("2^{10}", "1024"),
+    (r"\log_2 8", "3"),
     ("(x+1)^2", "x^2+2x+1"),
     ("0.1x", r"\frac{x}{10}"),
     ("pi/2", r"\frac{\pi}{2}"),

@@ -37,7 +37,7 @@ def majority_score(answers):
 
 @given(st.lists(st.sampled_from(["a", "b", "c", None]), min_size=1, max_size=8))
 def test_pass_and_maj_at_k_agree_with_every_subset_counted(answers):
-    summary = Summary.of([record_of(answers)], "majority")
+    summary = Summary.of([record_of(answers)], {"strategy": "majority"})
     for k in range(1, len(answers) + 1):
         subsets = list(combinations(answers, k))
         tolerance = 1e-9 if k in (1, len(answers)) else 0.05
@@ -56,8 +56,8 @@ def test_shares_and_token_uses():
         record_of(["b", "a", "a", None], ["stop", "stop", "length", "cancelled"], "decided"),
         record_of(["a", None, "a", "a"], ["stop", "repetition", "stop", "stop"], "token_budget"),
     ]
-    summary = Summary.of(records, "vote")
+    summary = Summary.of(records, {"strategy": "vote", "lead": 3})
     figures = summary.to_json()
-    assert (figures["accuracy"], figures["pass_at_1"], figures["pass_at_k"]) == (1, 0.5, None)
+    assert (figures["accuracy"], figures["pass_at_1"], figures["pass_at_k"]) == (1, 2 / 3, None)
     assert (figures["cut_short"], figures["no_answer"], figures["budget_ended"]) == (2 / 8, 1 / 7, 1 / 2)
     assert summary.token_uses == {"winner": 50, "other answers": 10, "no answer": 10, "cancelled": 10}

@@ -40,6 +40,8 @@ def read(tmp_path_factory):
         ("q.json", json.dumps(OBJECTS, indent=2)),
         ("q.json", json.dumps({"version": 1, "data": OBJECTS}, indent=1)),
         ("q.txt", LINES),
+        ("q.txt", f"```jsonl\n{LINES}```\n"),
+        ("q.csv", f"```csv\n{TABLE}```\n"),
         ("q.csv", TABLE),
         ("q.CSV", "\ufeff" + TABLE.replace("\n", "\r\n")),
         ("q.csv", TABLE.replace("\n", "\r")),
@@ -80,6 +82,7 @@ def test_zero_is_an_answer_and_options_are_not(read):
 
 
 def test_a_bad_row_is_a_bad_question(read):
+    assert read("q.jsonl", '{"answer": 1}\n' + LINES) == [("line 1: the question is empty", "1"), *CLEAN]
     assert read("q.jsonl", '{"question": "x"}\n{"answer": 1}\n{"question": [1]}\n7') == [
         ("x", None),
         ("line 2: the question is empty", "1"),

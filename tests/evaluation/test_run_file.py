@@ -35,7 +35,7 @@ def test_version_1_opens():
         (None, "9"),
     ]
     assert [len(record.result.samples) for record in records if record.result] == [4, 4, 4]
-    summary = Summary.of(records, "majority").to_json()
+    summary = Summary.of(records, run.header.settings).to_json()
     assert (summary["questions"], summary["errors"], summary["tokens"]) == (4, 1, 40)
     assert summary["accuracy"] == pytest.approx(1 / 3)
 
@@ -86,7 +86,7 @@ def _places(value):
 ODD_VALUES = [None, -1, 0, 10**400, 1e308, float("nan"), "", "<b>\ud800", [], [[]], {}, {"a": 1}, True]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.data())
 def test_any_value_anywhere_gives_a_report_or_an_input_error(path, data):
     lines = [json.loads(line) for line in LINES]

@@ -101,7 +101,7 @@ def _reply(formulas: list[str]) -> bool:
 @lru_cache(maxsize=1024)
 def _parse(formula: str) -> tuple[Any, Any]:
     """The expression and, if it is a finite constant, its approximate value."""
-    if re.search(r"\d \d", formula):
+    if re.search(r"(?<![_^])\d \d", formula):
         raise ValueError("two numbers side by side")
     expression = latex2sympy(
         _SILENT_PRODUCT.sub(r"\g<0> \\cdot ", formula),

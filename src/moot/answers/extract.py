@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moot.answers.json_values import json_key
 from moot.answers.notation import undecorated
-from moot.answers.prose import value_in, whole_value, words_in
+from moot.answers.prose import leading_value, value_in, value_of_boxed_sentence, whole_value, words_in
 from moot.answers.reading import MAX_ANSWER_LENGTH
 
 _MAX_CANDIDATES = 64
@@ -105,7 +105,7 @@ def _last_box(text: str, finished: bool) -> tuple[FoundAnswer | None, int]:
         if not content or _PLACEHOLDER.fullmatch(undecorated(content)):
             continue
         if closed or finished:
-            return FoundAnswer(content, True), box.end() + length
+            return FoundAnswer(value_of_boxed_sentence(content) or content, True), box.end() + length
         guess = guess or FoundAnswer(content, False)
     return guess, len(text)
 
@@ -145,7 +145,8 @@ def _marked(text: str, finished: bool, *, values_only: bool) -> FoundAnswer | No
             final = bool(marker["final"] or marker["heading"] or marker["tag"])
             if marker[0].rstrip("*_ ").endswith(":") and not final and _goes_on_working(statement, rest):
                 continue
-            value = value_in(statement) or (None if statement.endswith(":") else words_in(statement))
+            value = (None if marker[0].endswith(":") else leading_value(statement)) or value_in(statement)
+            value = value or (None if statement.endswith(":") else words_in(statement))
         if value and (finished or rest):
             return FoundAnswer(value, True)
         if value and not values_only:
@@ -160,7 +161,7 @@ def _goes_on_working(statement: str, rest: str) -> bool:
 
 def _first_sentence(text: str) -> tuple[str, str]:
     """The first sentence, and what follows it."""
-    text = _one_line_math(re.sub(r"^(?:[\s:]|[*_]{2}(?=\s)|```\w*\n)*+", "", text))
+    text = _one_line_math(re.sub(r"^(?:\n[-*•] |[\s:]|[*_]{2}(?=\s)|```\w*\n)*+", "", text))
     line = text.partition("\n")[0][:_MAX_SENTENCE_LENGTH]
     end = _SENTENCE_END.search(line)
     length = end.start() if end else len(line)
@@ -183,7 +184,7 @@ def _concluded(text: str, finished: bool) -> FoundAnswer | None:
     for distance, sentence in enumerate(reversed(sentences[-_MAX_CANDIDATES:])):
         if _BOX.search(sentence):
             sentence = _BOX.sub("", sentence).replace("{}", "")
-        bare = whole_value(re.sub(r"^\s*(?:[-*]|\d+\.) ", "", sentence))
+        bare = whole_value(re.sub(r"^\s*(?:[-*]|\d+\.|A:) ", "", sentence))
         if value := bare or value_in(sentence):
             return FoundAnswer(value, finished and distance <= 1 and not sentence.endswith(":"))
         if distance == 0 and (name := words_in(sentence)) and _is_short_reply(name, sentence, sentences):
@@ -196,6 +197,8 @@ def _is_short_reply(words: str, sentence: str, sentences: list[str]) -> bool:
     plain = undecorated(sentence).rstrip("!")
     if plain == words:
         return len(sentences) == 1 and " " not in words and not sentence.endswith(":")
+    if words.isdigit():  # It was spelt out, and "one" is more often a pronoun.
+        return words != "1"
     if words.lower() in ("yes", "no", "true", "false") or f"**{words}" in sentence:
         return True
     return words[0].isupper() and plain.endswith(words)

@@ -16,11 +16,11 @@ _NUMBER = re.compile(
     r"(?:\\?\$|[€£¥₹])?"
     rf"(?P<value>(?:\d+ ?)?\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|\d+(?::\d\d)+|\d+:\d+|(?:\d+ )?\d+/\d+(?![.,]?\d)"
     rf"|-?(?:{_DIGITS})(?:[eE][+-]?\d+| ?(?:\\times|x) ?10\^\{{?-?\d+\}}?)?)"
-    rf"(?P<tail> ?\\?%| (?:{'|'.join(scale for scale in SCALES if scale != 'dozen')})\b| ?\\pi\b)?"
+    rf"(?P<tail> ?\\?%| (?:percent|{'|'.join(scale for scale in SCALES if scale != 'dozen')})\b| ?\\pi\b)?"
 )
 _SPELLED = re.compile(rf"\b(?:{'|'.join(NUMBER_WORDS)})(?:-(?:{'|'.join(NUMBER_WORDS)}))?\b", re.I)
 _RESULT_CUE = re.compile(
-    r"(?:\b(?:is|are|was|were|be|equals?|equal to|totals?|total of|to get|comes to|gives|left with)|:)"
+    r"(?:\b(?:is|are|was|were|be|equals?|equal to|totals?|total of|to get|comes to|gives|left with|so)|:)"
     r"(?: (?:about|approximately|exactly|only|still|now|then|just|therefore))? ?$",
     re.I,
 )
@@ -36,6 +36,8 @@ _OPTION = re.compile(
 _NAMED_OPTION = re.compile(r"\b(?:(?i:option|choice) \(?([A-J])\b|(?:is|be|choose|pick) \(?([A-J])\)?$)")
 _SEVERAL_OPTIONS = re.compile(r"\(?[A-J]\)?(?:,| and| or) \(?[A-J]\b")
 _COPULA = re.compile(r"\b(?:is|are|was|were|be) (?!.*\b(?:is|are|was|were|be) )(.+)")
+_COMPOUND = re.compile(r"\d+ (?:hours?|minutes?|feet|foot|years?|pounds?),? (?:and )?\d+ [a-z]+")
+_QUALIFIER = re.compile(r"(?i)\b(?:than|least|most|not|no|all|any|every|if|or|and|except|multiples?)\b")
 _CONNECTIVE = re.compile(
     r"(?i)(?:so|it|is|we|he|she|and|but|or|if|a|an|the|at|in|to|of|no),? (?![-+=*/^<>\\])"
 )
@@ -52,8 +54,10 @@ def whole_value(statement: str) -> str | None:
         text = text.partition(", which ")[0]
     if (option := _OPTION.match(text)) and not _SEVERAL_OPTIONS.match(text):
         return next(letter for letter in option.groups() if letter).upper()
-    if re.fullmatch("[A-Z]", text):
+    if re.fullmatch("[A-Z]", text) or _COMPOUND.fullmatch(text):
         return text
+    if re.fullmatch(r"[-\d,.]+!", statement.strip("* ")):  # Outside a formula, it exclaims.
+        text = text[:-1]
     if not re.search(r"\w", text) or _NO_ANSWER.match(text) or _CONNECTIVE.match(text):
         return None
     *sides, result = map(trimmed, re.split(r"(?<![<>!])=|\\approx", text))
@@ -65,7 +69,9 @@ def whole_value(statement: str) -> str | None:
         value, _ = split_unit(result)
         if read_number(spelled := _spell(number).rstrip("%")) == read_number(value) and spelled:
             return _spell(number)
-    if read(text).kind in ("number", "list") and not has_words(split_unit(text)[0].replace(" and ", ",")):
+    if read(text).kind in ("number", "list") and not has_words(
+        re.sub(" and | or ", ",", split_unit(text)[0])
+    ):
         return text
     return None if has_words(text) or re.fullmatch(r"[^\W\d_]{2,}", text) else split_unit(text)[0]
 
@@ -87,6 +93,22 @@ def value_in(sentence: str) -> str | None:
     return _best_value(re.sub(r"(?<![\\\w])\((?=[^()]*[a-z]{3})[^()=\\]*\)", "", claim)) or _best_value(text)
 
 
+def leading_value(statement: str) -> str | None:
+    """The number that a marker is followed by: "The answer is $5 and the tax is $1"."""
+    text = plain_signs(statement).lstrip("* ")
+    number = None if "=" in text else _NUMBER.match(text)
+    return _spell(number) if number and re.match(r" [a-z]{2}", text[number.end() :]) else None
+
+
+def value_of_boxed_sentence(content: str) -> str | None:
+    """Small models box whole sentences: "She sold 72 clips"."""
+    text = undecorated(content)
+    if not re.match(r"[A-Z][a-z']*(?: [A-Za-z']+)+ ", text) or len(text.split()) < 4:
+        return None
+    values = [] if _QUALIFIER.search(text) or re.search(r"[\\^<>]", text) else _values(text)
+    return values[0][1] if len(values) == 1 else None
+
+
 def words_in(statement: str) -> str | None:
     """The answer in a statement that has no number: "Paris", or "The capital is **Paris**"."""
     bold = _BOLD.findall(statement)
@@ -94,7 +116,9 @@ def words_in(statement: str) -> str | None:
     if verdict := re.match(r"(?i)(yes|no|true|false)[,:;!]", text):
         return verdict[1]
     if copula := _COPULA.search(text):
-        text = copula[1]
+        subject = text[: copula.start()].strip()
+        named_first = re.fullmatch(r"(?!(?:The|It|This|That|Answer)\b)[A-Z]\w*(?: [A-Z]\w*)*", subject)
+        text = subject if named_first and copula[1].startswith("the ") else copula[1]
     elif len(text.split()) > 2 and len(spelled := _SPELLED.findall(text)) == 1 and not text.istitle():
         text = spelled[0]
     if not re.search(r"\w", text) or _NO_ANSWER.match(text) or len(text.split()) > _MAX_WORDS:
@@ -105,7 +129,7 @@ def words_in(statement: str) -> str | None:
 
 def _best_value(text: str) -> str | None:
     """A result after "=" beats one after "is", which beats the first value that is no aside ("in 2 days")."""
-    values = _values(text)
+    values = [(start, value) for start, value in _values(text) if not f" {text[:start]}".endswith(" not ")]
     if not values:
         return None
     before = [text[max(0, start - 40) : start] for start, _ in values]
@@ -133,5 +157,5 @@ def _values(text: str) -> list[tuple[int, str]]:
 
 def _spell(number: re.Match[str]) -> str:
     value = re.sub(r"\{,\}|,\\!|\\,|,| (?=\d{3}(?!/))", "", number["value"])
-    tail = (number["tail"] or "").replace("\\%", "%").replace(" %", "%")
+    tail = re.sub(r" ?\\?%| percent", "%", number["tail"] or "")
     return ("-" if number["sign"] else "") + value + tail

@@ -18,7 +18,7 @@ _INITIAL = re.compile(r"([A-J])[.:] (.+)")
 _ANOTHER_OPTION = re.compile(r"\([A-Ja-j]\)(?: |$)|^(?:and|or) [A-J]$|^[-+*/=^] ")
 _FUNCTIONS = re.compile(r"(?<![\\a-zA-Z])((?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp)(?![a-zA-Z])")
 _COMMAND = re.compile(r"\\(?:begin|end|operatorname|mathbb) ?\{[^{}]*\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} [^\W\d_]{2}|[^\x00-\x7f\u0370-\u03ff]")
+_WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2}(?: [^\W\d_]{2}| \d|'[a-z])|[^\x00-\x7f\u0370-\u03ff]")
 _NAME = re.compile(r"(?:(?<=[a-zA-Z])\([-\d, ]+\)|[a-zA-Z\\ +,'{}()]|_\{?\w+)++|\\(?:max|min|sum|lim).*")
 _CLOCK = re.compile(r"\d+(?::\d+)+|\d+(?:[-/.]\d+){2,}|\d+-\d+")
 _LIST_PIECE = re.compile(r"[(\[{]|[)\]}]|,(?: ?and )?| and | or ")
@@ -129,8 +129,6 @@ def _list(text: str, depth: int) -> Reading | None:
                 return None
         elif any(re.search(r"[<>]|\\[lgn]e\b", item.source) for item in items):
             return None  # Between conditions, "and" and "or" differ.
-        elif re.fullmatch(r"-?\d+,\d+", text):
-            return Reading("words", text)  # It may be a decimal comma, so its order matters.
     return Reading("list", brackets, text, items=items)
 
 

@@ -94,7 +94,9 @@ def evaluate(
     def records() -> Iterator["QuestionRecord"]:
         return takewhile(lambda record: record.index < evaluation.questions, run)
 
-    summary = Summary.of(records(), options.strategy)
+    summary = Summary.of(records(), header.settings)
+    if summary.errors:
+        say(f"Failed questions ({summary.errors:,}) count as wrong. The same command tries them again.")
     if csv is not None:
         write_csv(records(), csv)
     print(json.dumps(summary.to_json()) if as_json else "\n".join(_summary_lines(summary, out)))
@@ -154,10 +156,13 @@ def _summary_lines(summary: "Summary", out: Path) -> Iterator[str]:
     failed = f" ({summary.errors:,} failed)" if summary.errors else ""
     yield f"Questions   {summary.questions:,}{failed}"
     if summary.accuracy.count:
-        yield f"Accuracy    {_with_interval(summary.accuracy)} on {summary.accuracy.count:,} with gold answers"
+        ungraded = summary.questions - summary.accuracy.count
+        rest = f"; {ungraded:,} have no gold answer" if ungraded else ""
+        yield f"Accuracy    {_with_interval(summary.accuracy)}{rest}"
         yield f"pass@1      {_with_interval(summary.single)}"
         for k in summary.sizes[1:]:
-            yield f"{f'maj@{k}':<12}{figures['maj_at_k'][k]:<8.1%}{f'pass@{k}':<10}{figures['pass_at_k'][k]:.1%}"
+            majority, any_right = figures["maj_at_k"][k], figures["pass_at_k"][k]
+            yield f"maj@{k:<8}{majority:<8.1%}pass@{k:<5}{any_right:.1%}"
     else:
         yield "Accuracy    unknown: no gold answers (--answer-column names their column)"
     yield f"Tokens      {figures['tokens']:,.0f} a question in {figures['samples']:.1f} samples"

@@ -65,8 +65,7 @@ def cost_chart(series: Sequence[Series]) -> Chart:
     width, height = 960, 420
     points = [point for one in series for point in one.points]
     low, high = max(1, min(p.x for p in points)) / 1.25, max(1, max(p.x for p in points)) * 1.25
-    steps = (1, 2, 5) if high / low < 1000 else (1,)
-    steps = (1, 1.5, 2, 3, 5, 7) if high / low < 10 else steps  # type: ignore[assignment]
+    steps = [1, 1.5, 2, 3, 5, 7] if high / low < 10 else [1, 2, 5] if high / low < 1000 else [1]
     rounds = [step * 10**power for power in range(int(math.log10(high)) + 1) for step in steps]
     ticks = [(value, f"{value:,.0f}") for value in rounds if low <= value <= high and value == int(value)]
     bottom = min(9, math.floor(10 * min(p.interval[0] for p in points)))

@@ -25,7 +25,7 @@ _SAMPLES_IN_FLIGHT = {"cpu": 64, "cuda": 256, "remote": 64}
 
 
 class Evaluation:
-    """One sitting of a run. Making it reads every question, so that a wrong file fails before a model loads."""
+    """One sitting of a run. Making it reads every question, so a wrong file fails before a model loads."""
 
     def __init__(
         self, questions: Iterable[Question], writer: RunWriter, header: RunHeader, options: VoteOptions
@@ -38,11 +38,13 @@ class Evaluation:
         self._started: float | None = None
         self._failures: list[str] = []
         self._answered = writer.earlier is not None
-        # The work waits on disk: memory stays flat, and the question file may be a pipe or be edited meanwhile.
+        # The work waits on disk: memory stays flat, and the question file may be a pipe or be edited.
         self._queue = tempfile.TemporaryFile("w+")  # noqa: SIM115
         try:
             spent = sum(self._plan(question) for question in questions)
             total = header.settings["total_budget"]
+            if total and spent and total - spent < self.pending:
+                raise InputError(f"the run has spent {spent:,} of its --total-budget of {total:,} tokens")
             self._pool = BudgetPool(total - spent, self.pending) if total and self.pending else None
         except BaseException:
             self._queue.close()

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from moot.strategies.result import Sample, VoteResult
 FIXED_SIZE_STRATEGIES = ("majority", "best-of-n")
 CERTAINTY_BINS = 10
 
+_OPENING_SETTINGS = {"vote": "lead", "probe": "lead", "rounds": "round_size", "confidence": "warmup"}
 _Z = 1.959964  # 95%
 _DRAWS_PER_QUESTION = 8192
 
@@ -41,6 +42,8 @@ class Mean:
 @dataclass
 class Summary:
     fixed_size: bool
+    opening: int
+    """How many samples a vote draws before any answer can affect it."""
     questions: int = 0
     errors: int = 0
     accuracy: Mean = field(default_factory=Mean)
@@ -61,8 +64,11 @@ class Summary:
     _fewest_samples: int | None = None
 
     @classmethod
-    def of(cls, records: Iterable[QuestionRecord], strategy: object) -> "Summary":
-        summary = cls(strategy in FIXED_SIZE_STRATEGIES)
+    def of(cls, records: Iterable[QuestionRecord], settings: Mapping[str, Any]) -> "Summary":
+        """`settings` are those of the run's header."""
+        strategy = str(settings.get("strategy"))
+        opening = settings.get(_OPENING_SETTINGS.get(strategy, ""))
+        summary = cls(strategy in FIXED_SIZE_STRATEGIES, max(1, opening) if isinstance(opening, int) else 1)
         for record in records:
             summary.add(record)
         return summary
@@ -140,8 +146,8 @@ class Summary:
 
         graded = list(zip(result.samples, record.samples_correct, strict=True))
         graded = [(sample, right) for sample, right in graded if sample.finish_reason != "cancelled"]
-        # When the answers decide how many samples are drawn, only the first is a fair draw.
-        fair = graded if self.fixed_size else graded[:1]
+        # When the answers decide how many samples are drawn, only the opening ones are a fair draw.
+        fair = graded if self.fixed_size else graded[: self.opening]
         self.single.add(sum(right for _, right in fair) / max(1, len(fair)))
         self.single_tokens.add(sum(sample.tokens for sample, _ in fair) / max(1, len(fair)))
         if not self.fixed_size:
@@ -156,7 +162,7 @@ class Summary:
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """The 95% interval of an accuracy over `count` questions. For fractional scores it errs on the wide side."""
+    """The 95% interval of an accuracy over `count` questions. It errs wide for fractional scores."""
     pull = _Z**2 / count
     centre = (share + pull / 2) / (1 + pull)
     margin = _Z * math.sqrt(max(0.0, share * (1 - share)) / count + pull / (4 * count)) / (1 + pull)

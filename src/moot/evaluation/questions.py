@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ ANSWER_COLUMNS = (
 )
 ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "uid")
 
+_ROWS_TO_FIND_THE_COLUMN = 50
 _COMMA_DECIMAL = re.compile(r"[-−+]?[$€£]? ?(?:\d{1,3}(?:[. \u00a0\u202f]\d{3})+|\d+)(?:,\d+)? ?[%$€£]?")
 _COMMA_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
 
@@ -56,23 +58,22 @@ class QuestionFile:
     limit: int | None = None
 
     def __iter__(self) -> Iterator[Question]:
-        count, asked, answered = 0, False, False
-        for row in self._rows():
-            if count == MAX_QUESTIONS:
+        first, named, asked, answered = None, False, False, False
+        for index, row in enumerate(islice(self._rows(), self.limit)):
+            if index == MAX_QUESTIONS:
                 raise InputError(f"{self.path} has more than {MAX_QUESTIONS:,} questions")
-            fields = _by_name(row.value) if isinstance(row.value, dict) else {}
-            if not count and (fields or self.question_column) and not _column(fields, self._question_names):
-                found = ", ".join(map(str, row.value))[:200] if fields else "none"
-                raise InputError(
-                    f"{self.path}, line {row.line}: no field with {self._wanted}; it has: {found}"
-                )
-            question = self._question(count, row, fields)
-            asked |= question.problem is None
-            answered |= _column(fields, self._answer_names) is not None
-            yield question
-            count += 1
-            if count == self.limit:
+            first = first or row
+            fields = _by_name(row.value) if isinstance(row.value, dict) else None
+            named |= bool(_column(fields, self._question_names)) if fields else not self.question_column
+            if not named and index == _ROWS_TO_FIND_THE_COLUMN:
                 break
+            question = self._question(index, row, fields or {})
+            asked |= question.problem is None
+            answered |= _column(fields or {}, self._answer_names) is not None
+            yield question
+        if first and not named:
+            found = ", ".join(first.value)[:200] if isinstance(first.value, dict) else "none"
+            raise InputError(f"{self.path}, line {first.line}: no field with {self._wanted}; it has: {found}")
         if not asked:
             raise InputError(f"{self.path} has no questions")
         if self.answer_column and not answered:
@@ -153,7 +154,7 @@ def _by_name(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _column(fields: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
-    """The first of the names that is there, in any case and spacing, or else the first that is in the plural."""
+    """The first of the names that is there, in any case and spacing; failing that, in the plural."""
     plain = [_plain(name) for name in names]
     return next((name for name in (*plain, *(f"{name}s" for name in plain)) if name in fields), None)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count, islice
 from pathlib import Path
 
@@ -84,9 +85,7 @@ def _open(path: Path, colour: int, max_questions: int) -> _Run:
     file = RunFile(path)
     if not len(file):
         raise InputError(f"{path} holds no questions yet")
-    return _Run(
-        file, Summary.of(file, file.header.settings.get("strategy")), colour, min(len(file), max_questions)
-    )
+    return _Run(file, Summary.of(file, file.header.settings), colour, min(len(file), max_questions))
 
 
 def _cost_series(run: _Run, colours: Iterator[int], *, named: bool) -> Iterator[Series]:
@@ -101,7 +100,10 @@ def _cost_series(run: _Run, colours: Iterator[int], *, named: bool) -> Iterator[
     else:
         yield Series(f"{prefix}one sample", "single", run.colour, [_point(per_sample, summary.single)])
     yield Series(
-        prefix + run.strategy, "measured", run.colour, [_point(summary.tokens.value or 0, summary.accuracy)]
+        run.name if named else run.strategy,
+        "measured",
+        run.colour,
+        [_point(summary.tokens.value or 0, summary.accuracy)],
     )
 
 
@@ -142,6 +144,7 @@ def _excerpt(text: str, length: int) -> str:
     return f"{text[:head]}\n[… {len(text) - length:,} characters left out …]\n{text[head - length :]}"
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("moot.evaluation"),

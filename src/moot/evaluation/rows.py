@@ -18,8 +18,9 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".pdf", ".docx")
 _DELIMITERS = ",\t;|"
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
-_JSON_GAP = re.compile(r"[\s,\ufeff]*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_FENCE = re.compile(r"```\w*\s*")
+_JSON_GAP = re.compile(r"(?:[\s,\ufeff]|```\w*)*+")
 
 HeaderScore = Callable[[list[str]], int]
 """How well some cells would do as the header: 0 for not at all."""
@@ -42,7 +43,7 @@ def read_rows(path: Path, encoding: str, header_score: HeaderScore, wanted: str)
         pieces = _pieces(path, file, encoding)
         head = list(islice(pieces, MAX_LINES_ABOVE_HEADER + 1))
         start = "".join(piece[:200] for piece in head).lstrip()
-        if suffix in _JSON_SUFFIXES or re.match(r'\{\s*"|\[\s*[{"]', start):
+        if suffix in _JSON_SUFFIXES or re.match(r'```json|\{\s*"|\[\s*[{"]', start):
             yield from _JsonRows(path, chain(head, pieces))
         elif header := _find_header(head, header_score, any_width=suffix in _TABLE_SUFFIXES):
             skipped, delimiter = header
@@ -54,7 +55,7 @@ def read_rows(path: Path, encoding: str, header_score: HeaderScore, wanted: str)
             )
         else:
             for number, line in enumerate(_lines(path, chain(head, pieces)), start=1):
-                if line.strip():
+                if line.strip() and not _FENCE.fullmatch(line):
                     yield Row(number, line)
 
 
@@ -74,6 +75,8 @@ def _pieces(path: Path, file: TextIO, encoding: str) -> Iterator[str]:
         for piece in iter(lambda: file.readline(2**16), ""):
             if _UNDECODED.search(piece):
                 raise UnicodeError
+            if "\x00" in piece:
+                raise InputError(f"{path}, line {number}: a NUL character; is the file UTF-16, or not text?")
             yield piece.removeprefix("\ufeff") if number == 1 else piece
             number += piece.endswith("\n")
     except UnicodeError:
@@ -110,7 +113,7 @@ def _find_header(head: list[str], score: HeaderScore, *, any_width: bool) -> tup
             cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
             width = sum(bool(cell.strip()) for cell in cells)
             points = score(cells)
-            # In a text file, "Question, then: what is..." is a question. Only a plain header makes it a table.
+            # In a text file, "Question, then: what is..." is a question and no header.
             if not any_width and points < 2 and (delimiter != "\t" or (width == 1 and skipped)):
                 continue
             # One more cell only counts against a lone title, or a row of data could outrank its header.
@@ -137,7 +140,7 @@ def _table_rows(path: Path, lines: Iterator[str], skipped: int, delimiter: str) 
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
                     f"put double quotes around text that contains {delimiter!r}"
                 )
-            elif any(cells) and cells != header:
+            elif any(cells) and cells != header and cells != ["```"]:
                 yield Row(line, dict(zip(header, cells, strict=False)), delimiter)
             line = skipped + reader.line_num + 1
     except csv.Error as error:

@@ -129,7 +129,7 @@ class RunFile:
         if fields is None:
             raise InputError(f"{self.path} is not a run file: its first line is no {FORMAT} header")
         if fields.get("version") != VERSION:
-            version = str(fields.get("version"))[:20]
+            version = repr(fields.get("version"))[:20]
             raise InputError(f"{self.path} has format version {version}; this Moot reads version {VERSION}")
         try:
             return RunHeader.model_validate(fields)
@@ -179,7 +179,7 @@ def is_run_file(path: str | Path) -> bool:
 
 
 def is_unstarted(path: Path) -> bool:
-    """Whether there is nothing at `path` to lose: no file, an empty one, or a header that a crash cut short."""
+    """Whether there is nothing to lose: no file, an empty one, or a header that a crash cut short."""
     if not path.exists():
         return True
     if not path.is_file():

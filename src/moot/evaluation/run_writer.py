@@ -20,7 +20,8 @@ class RunWriter:
         self.earlier: RunFile | None = None
         """What earlier sittings recorded."""
         self._file: FileIO | None = None
-        self._lock = FileLock(f"{path.resolve()}.lock", thread_local=False)
+        real = path.resolve()
+        self._lock = FileLock(real.parent / f".{real.name}.lock", thread_local=False)
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_file():
