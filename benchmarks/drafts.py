@@ -47,9 +47,8 @@ def main() -> None:
             assert texts[0] == texts[1]
     stats = engines[1].engine.stats()
     accepted = stats.accepted_draft_tokens / max(1, stats.draft_tokens)
-    print(
-        f"votes: {seconds[0]:.1f} s to {seconds[1]:.1f} s, {seconds[0] / seconds[1]:.2f} times; {accepted:.0%} accepted"
-    )
+    ratio = seconds[0] / seconds[1]
+    print(f"votes: {seconds[0]:.1f} s to {seconds[1]:.1f} s, {ratio:.2f} times; {accepted:.0%} accepted")
     for name in args.workloads:
         without, drafted = (moot_seconds(llm, WORKLOADS[name], seed=name) for llm in engines)
         print(f"{name}: {without:.1f} s to {drafted:.1f} s, {without / drafted:.2f} times", flush=True)

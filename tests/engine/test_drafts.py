@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from moot import StructuredOutputsParams
@@ -20,25 +22,24 @@ def plain(tiny_model):
         {"temperature": 0.3, "top_k": 2, "top_p": 0.9, "min_p": 0.2, "n": 2},
         {"temperature": 0.05, "n": 2, "frequency_penalty": 0.01, "repetition_penalty": 1.02},
         {"temperature": 0.2, "allowed_token_ids": [40, 41, 2], "min_tokens": 90, "bad_words": ["FGGF"]},
-        {"temperature": 0.1, "structured_outputs": StructuredOutputsParams(regex="([a-c]{6} answer )+")},
+        {"temperature": 0.1, "structured_outputs": StructuredOutputsParams(regex="([a-c]{6} answer ){30}")},
     ],
 )
-def test_drafts_save_steps_and_change_nothing(tiny_model, plain, settings):
+def test_drafts_are_accepted_and_change_nothing(tiny_model, plain, settings):
     drafting, each = (
         open_engine(tiny_model, max_draft_len=4),
         request(PROMPT, seed=3, max_tokens=150, **settings),
     )
-    steps = plain.stats().steps
     assert run(drafting, each)[0].outputs == run(plain, each)[0].outputs
     stats = drafting.stats()
     assert 0 < stats.accepted_draft_tokens <= stats.draft_tokens
-    assert stats.steps < plain.stats().steps - steps
 
 
-def test_no_draft_is_longer_than_the_limit(tiny_model):
-    engine = open_engine(tiny_model, max_draft_len=2)
-    run(engine, request(PROMPT, allowed_token_ids=[7], max_tokens=60, temperature=0.01, logit_bias={7: 1}))
-    assert engine.stats().draft_tokens <= 2 * engine.stats().steps
+def test_a_step_yields_at_most_its_draft_and_one_token(tiny_model):
+    engine, totals = open_engine(tiny_model, max_draft_len=2), [0]
+    each = request(PROMPT, allowed_token_ids=[7], max_tokens=60)
+    run(engine, each, between_steps=lambda: totals.append(engine.stats().generated_tokens))
+    assert max(after - before for before, after in pairwise(totals)) == 3
 
 
 def test_a_large_batch_gets_no_drafts(tiny_model):

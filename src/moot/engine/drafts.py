@@ -15,7 +15,7 @@ from moot.engine.sequence import Sequence
 _TOP_COUNT = 4
 _PROMPT_TOKENS = 2048
 _MEMORY = 0.99
-"""A kind's record fades by this much with each guess of that kind, so drafts shorten when acceptance falls."""
+"""A kind's record fades by this much with each of its guesses, so drafts shorten when acceptance falls."""
 
 
 class Drafter:
