@@ -56,7 +56,7 @@ def server(arguments, kv_cache_tokens):
 
 
 async def post(port, path, body, leave_after=None):
-    """The status and the body. HTTP/1.0 by hand: the clients share the engine's cores, and must cost little."""
+    """The status and the body. HTTP/1.0 by hand, as the clients share the engine's cores."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:

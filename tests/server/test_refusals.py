@@ -35,6 +35,7 @@ def refusal(response):
         ({"temperature": -1}, "temperature"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "limit is 20"),
+        ({"messages": [{"role": "user", "content": "x" * 900}], "n": 128, "prompt_logprobs": 20}, "2000000"),
         ({"max_tokens": 1024}, "maximum context length"),
         ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "characters"),
         ({"stream_options": {"include_usage": True}}, "stream"),

@@ -84,11 +84,15 @@ class Generation:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Submit the requests. Whatever is unfinished when the context closes is aborted."""
-        samples, service = self._open_choices, self._service
+        samples, service, params = self._open_choices, self._service, self._params
         check_at_most("the number of prompts times n", samples, service.limits.max_request_samples)
+        if (top := params.prompt_logprobs) is not None:
+            entries = self.prompt_tokens * params.n * (top + 1)
+            check_at_most(
+                "the number of prompt log-probabilities", entries, service.limits.max_prompt_logprobs
+            )
         with service.admission.room_for(samples):
             try:
-                params = self._params
                 slow = samples > 8 or params.structured_outputs is not None or bool(params.bad_words)
                 await off_loop_if(slow, self._submit)
             except asyncio.CancelledError:

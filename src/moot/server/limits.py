@@ -17,6 +17,8 @@ class Limits:
     max_request_samples: int = 1024
     """Prompts times `n`, or a vote's `max_samples`."""
     max_logprobs: int = 20
+    max_prompt_logprobs: int = 2_000_000
+    """Entries in one reply. They grow as the prompts' tokens times `n` times the top count."""
     max_token_budget: int = 1_000_000
     max_queue: int = 1024
     """Requests in progress, whether running or waiting."""
@@ -54,4 +56,5 @@ class Admission:
 
 def check_at_most(name: str, value: int | None, limit: int) -> None:
     if value is not None and value > limit:
-        raise ApiError(400, f"{name} is {value}, and this server's limit is {limit}", param=name)
+        param = name if name.isidentifier() else None
+        raise ApiError(400, f"{name} is {value}, and this server's limit is {limit}", param=param)

@@ -251,7 +251,7 @@ class Conversation(Body):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: Settings = {}
-    documents: Annotated[list[dict[str, str]], Field(fail_fast=True)] | None = None
+    documents: Annotated[list[Settings], Field(fail_fast=True)] | None = None
     reasoning_effort: str | None = Field(None, max_length=16)
 
     def template_variables(self) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def make_server(app: FastAPI, drain_seconds: int) -> uvicorn.Server:
         server_header=False,
         lifespan="off",
         ws="none",
+        http="h11",  # httptools would take headers of any size.
         backlog=BACKLOG,
         timeout_keep_alive=75,  # Longer than clients keep an idle connection, so that they close it first.
         timeout_graceful_shutdown=drain_seconds,

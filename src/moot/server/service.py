@@ -42,7 +42,7 @@ class Service:
 
     def check_with_engine(self, token_ids: list[int], params: SamplingParams) -> None:
         """Raise what the engine would raise for these settings. It also leaves their grammar compiled."""
-        request = Request(secrets.token_hex(8), token_ids, params)
+        request = Request(secrets.token_hex(8), token_ids, params.replace(max_tokens=1))
         self.engine.submit([request], lambda output: None)
         self.engine.abort(request.request_id)
 

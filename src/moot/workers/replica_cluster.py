@@ -68,9 +68,9 @@ def share_devices(ray: Any, options: EngineOptions, replicas: int) -> tuple[Engi
     threads = options.threads or even_share(cores, replicas)
     # Reserving cores that are not free would wait for ever. Replicas then share cores instead.
     fits = sum(count // threads for count in cores) >= replicas and free.get("CPU", 0) >= threads * replicas
-    return options.model_copy(update={"device": "cpu", "threads": threads}), {
-        "num_cpus": threads if fits else 0
-    }
+    neighbours = -(-replicas // len(cores))
+    shares = {"device": "cpu", "threads": threads, "memory_share": options.memory_share / neighbours}
+    return options.model_copy(update=shares), {"num_cpus": threads if fits else 0}
 
 
 def even_share(cores: list[int], replicas: int) -> int:

@@ -167,7 +167,7 @@ class ReplicaSet(EngineClient):
         """Return when the replicas have accepted the requests, or have died holding them."""
         batches: dict[_Replica, list[Request]] = defaultdict(list)
         with self._lock:
-            for ticket in tickets:
+            for ticket in filter(self._is_open, tickets):
                 ticket.replica = replica = self._home_of(ticket.ledger.request)
                 ticket.remote_id = next(self._remote_ids)
                 ticket.attempts += 1
@@ -274,14 +274,16 @@ class ReplicaSet(EngineClient):
 
     def _withdraw(self, ticket: _Ticket) -> bool:
         """Stop a request without a word to its listener. False if it has ended already."""
-        request_id = ticket.ledger.request.request_id
-        if self._tickets.get(request_id) is not ticket:
+        if not self._is_open(ticket):
             return False
-        del self._tickets[request_id]
+        del self._tickets[ticket.ledger.request.request_id]
         ticket.aborted = True
         self._abort_attempt(ticket)
         self._detach(ticket)
         return True
+
+    def _is_open(self, ticket: _Ticket) -> bool:
+        return self._tickets.get(ticket.ledger.request.request_id) is ticket
 
     def _abort_attempt(self, ticket: _Ticket) -> None:
         if ticket.replica is not None and not self._closed:
