@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +65,7 @@ class PluginChain:
     def admit(
         self, slot: int, params: SamplingParams, seed: int, rules: TokenRules, tokens: list[int]
     ) -> None:
-        own = {
+        own: dict[str, Any] = {
             "n": 1,
             "seed": None if params.seed is None else seed,
             "all_stop_token_ids": set(rules.held_back_ids),
