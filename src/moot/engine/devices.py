@@ -1,15 +1,69 @@
 """Choose a back end."""
 
+import importlib.util
+import os
+import shutil
+import warnings
+
+import torch
+
 from moot.core.engine_options import EngineOptions
 from moot.core.errors import InputError
 from moot.core.progress import Progress
 from moot.kernels.backend import Backend
 
+_LEAST_CAPABILITY = (8, 0)
+
 
 def open_backend(options: EngineOptions, stored_dtype: str, progress: Progress) -> Backend:
-    from moot.kernels.cpu.backend import CpuBackend
-
-    if options.device.startswith("cuda"):
-        raise InputError("no CUDA device is available")
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
-    return CpuBackend(dtype, int8=options.quantization == "int8", threads=options.threads, progress=progress)
+    index = cuda_index(options)
+    if index is None:
+        from moot.kernels.cpu.backend import CpuBackend
+
+        int8 = options.quantization == "int8"
+        return CpuBackend(dtype, int8=int8, threads=options.threads, progress=progress)
+
+    from moot.kernels.cuda.backend import CudaBackend
+    from moot.kernels.cuda.gpu import Gpu
+
+    return CudaBackend(
+        Gpu(index), "bfloat16" if dtype == "float32" else dtype, options.gpu_memory_utilization
+    )
+
+
+def cuda_index(options: EngineOptions) -> int | None:
+    """The GPU that these options run on, or None for the CPU."""
+    cpu_only = "quantization int8" if options.quantization else "dtype float32" * (options.dtype == "float32")
+    if options.device == "cpu" or (options.device == "auto" and (cpu_only or not _has_cuda())):
+        return None
+    if cpu_only:
+        raise InputError(f"{cpu_only} is for the CPU; on {options.device}, weights are bfloat16 or float16")
+    if not _has_cuda():
+        cause = "PyTorch sees no GPU" if torch.version.cuda else "this build of PyTorch has no CUDA support"
+        raise InputError(f"no CUDA device is available: {cause}")
+    index = int(options.device.partition(":")[2] or torch.cuda.current_device())
+    if (obstacle := _obstacle(index)) is None:
+        return index
+    if options.device != "auto":
+        raise InputError(obstacle)
+    warnings.warn(f"running on the CPU, because {obstacle}", stacklevel=2)
+    return None
+
+
+def _has_cuda() -> bool:
+    """PyTorch's ROCm builds answer to `torch.cuda` too."""
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def _obstacle(index: int) -> str | None:
+    if index >= (count := torch.cuda.device_count()):
+        return f"there is no cuda:{index}: the last device is cuda:{count - 1}"
+    if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+        name, (major, minor) = torch.cuda.get_device_name(index), capability
+        return f"the {name} has compute capability {major}.{minor}, and Moot needs 8.0 (Ampere) or newer"
+    if importlib.util.find_spec("triton") is None:
+        return "the CUDA kernels need Triton, which is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler: install gcc or clang, or set CC"
+    return None

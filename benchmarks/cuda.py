@@ -1,0 +1,291 @@
+"""Decode steps on a GPU, on random weights, against the targets and the baselines. It needs no network.
+
+python -m benchmarks.cuda
+python -m benchmarks.cuda --tiny    # checks the script itself; without a GPU, in Triton's interpreter
+"""
+
+import argparse
+import contextlib
+import gc
+import importlib.util
+import json
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks import cuda_peers
+from moot import SamplingParams
+from moot.core.engine_options import EngineOptions
+from moot.core.request import Request
+from moot.core.sampling_params import RequestOutputKind
+from moot.engine.loader import assemble
+from moot.kernels.cuda.backend import CudaBackend
+from moot.kernels.cuda.gpu import Gpu
+from moot.kernels.records import AttentionShape, RowMode, Rows, Stage
+from moot.models.config import read_config
+from moot.models.weights import load_decoder
+from moot.sampling.rules import TokenRules
+from moot.sampling.sampler import Sampler
+from moot.text.tokenizer import Tokenizer
+from tests.tiny_models import tiny_tokenizer
+
+SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+SHAPES = {"7B": (3584, 18944, 28, 28, 4, 152064), "1.5B": (1536, 8960, 28, 12, 2, 151936)}
+TINY_SHAPE = (32, 48, 1, 2, 1, 384)
+STEP_TARGETS_MS = {("7B", 32): 6.3, ("7B", 1): 5.9, ("1.5B", 32): 2.2}
+DELTA = RequestOutputKind.DELTA  # Streamed, as a vote's samples are.
+LONG_PROMPT_TARGET, SAMPLER_TARGET_US, IDLE_TARGET = 1.15, 100, 0.03
+
+
+class Scale(NamedTuple):
+    prompt: int
+    long_prompt: int
+    new_tokens: int
+    most_samples: int
+    repeats: int
+
+
+FULL, TINY = Scale(1024, 16384, 256, 64, 3), Scale(2, 4, 4, 2, 1)
+
+
+class Stamp:
+    """A moment on the device's own timeline."""
+
+    def __init__(self) -> None:
+        self._host = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if torch.cuda.is_available() else None
+        if self._event is not None:
+            self._event.record()
+
+    def milliseconds_to(self, later: "Stamp") -> float:
+        if self._event is None:
+            return 1e3 * (later._host - self._host)
+        later._event.synchronize()
+        return self._event.elapsed_time(later._event)
+
+
+class RandomWeights:
+    """Stands for a Qwen2 checkpoint."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(("weight", "q_proj.bias", "k_proj.bias", "v_proj.bias"))
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return values.normal_(1 if "norm" in name else 0, 0.02)
+
+
+def write_model(folder: Path, shape: tuple[int, ...]) -> None:
+    """Everything but the weights."""
+    from transformers import Qwen2Config
+
+    sizes = dict(zip(SIZES.split(), shape, strict=True))
+    common = {"max_position_embeddings": 32768, "tie_word_embeddings": False, "dtype": "bfloat16"}
+    Qwen2Config(architectures=["Qwen2ForCausalLM"], **sizes, **common).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
+
+def graph_ms(ops: CudaBackend, launch, repeats: int) -> float:
+    key, times = object(), []
+    ops.replay(key, launch)
+    for _ in range(repeats):
+        ops.replay(key, launch)  # Keeps the device busy while the timed replay is queued.
+        start = Stamp()
+        ops.replay(key, launch)
+        times.append(start.milliseconds_to(Stamp()))
+    return statistics.median(times)
+
+
+def products_ms(ops: CudaBackend, decoder, rows: int, repeats: int) -> float:
+    """The step's cuBLAS products alone, in a graph."""
+    matrices = [m for layer in decoder.layers for m in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    weights = [matrix.weight for matrix in (*matrices, decoder.head)]
+    inputs = {w.shape[1]: torch.randn(rows, w.shape[1], dtype=w.dtype, device=w.device) for w in weights}
+
+    def launch() -> torch.Tensor:
+        for weight in weights:
+            F.linear(inputs[weight.shape[1]], weight)
+        return weights[0]
+
+    return graph_ms(ops, launch, 5 * repeats)
+
+
+def decode_steps(engine, prompt: int, samples: int, scale: Scale):
+    """Run a new random prompt, and yield at its first token and after each later step."""
+    params = SamplingParams(
+        n=samples,
+        max_tokens=scale.new_tokens,
+        ignore_eos=True,
+        seed=0,
+        output_kind=DELTA,
+        **cuda_peers.SAMPLING,
+    )
+    before = engine.stats().generated_tokens
+    engine.add(engine.intake.job(Request("timed", random.choices(range(3, 300), k=prompt), params)))
+    while engine.stats().generated_tokens == before:
+        engine.step()
+    yield
+    while engine.has_work:
+        engine.step()
+        yield
+    assert engine.stats().generated_tokens - before == samples * scale.new_tokens
+
+
+def step_ms(engine, prompt: int, samples: int, scale: Scale) -> float:
+    """Wall clock, with scheduling and detokenising. The first run records the graphs."""
+    times = []
+    for _ in range(1 + scale.repeats):
+        first, *_, last = (time.perf_counter() for _ in decode_steps(engine, prompt, samples, scale))
+        times.append(1e3 * (last - first) / (scale.new_tokens - 1))
+    return statistics.median(times[1:])
+
+
+def idle_share(engine, samples: int, scale: Scale) -> float:
+    """Of the device's time, what lies between one step's graph and the next, the step's copies included."""
+    ops, spans = engine.runner.ops, []
+
+    def stamped(key, launch):
+        start, result = Stamp(), CudaBackend.replay(ops, key, launch)
+        spans.append((start, Stamp()))
+        return result
+
+    steps = decode_steps(engine, scale.prompt, samples, scale)
+    next(steps)
+    ops.replay = stamped
+    list(steps)
+    del ops.replay
+    return 1 - sum(start.milliseconds_to(end) for start, end in spans) / spans[0][0].milliseconds_to(
+        spans[-1][1]
+    )
+
+
+def sampler_us(ops: CudaBackend, vocabulary: int, scale: Scale, **filters) -> float:
+    """On flat logits, the worst case for top-p, and on several sets of them, which no L2 cache holds."""
+    rows = scale.most_samples
+    ops.kv_cache(1, 1, AttentionShape(1, 1, 16, 0))
+    sampler, pages = Sampler(ops, rows, rows, 64, vocabulary), ops.table((rows, 1), np.int32)
+    params = SamplingParams(temperature=0.9, **filters)
+    for slot in range(rows):
+        sampler.admit(slot, params, slot, TokenRules.of(params, 1, vocabulary, [], []), [3])
+    sampler.apply_staged_writes()
+    ops.upload()
+    slots, zeros = np.arange(rows, dtype=np.int32), np.zeros(rows, np.int32)
+    batch = ops.batch(
+        Rows(slots, zeros, slots, slots, zeros + 1, zeros + RowMode.DRAW), sampler.history, pages
+    )
+    sets = [torch.randn(rows, vocabulary, device=ops.device) for _ in range(2 * scale.repeats)]
+
+    def launch() -> torch.Tensor:
+        return [ops.sample(logits, sampler.tables(), batch, Stage.ALL) for logits in sets][-1]
+
+    return 1e3 * graph_ms(ops, launch, 2 * scale.repeats) / len(sets)
+
+
+def report(name: str, value: float, target: float | None = None, **others) -> None:
+    verdict = {} if target is None else {"target": target, "met": value <= target}
+    row = {"name": name, "value": value, **verdict, **others}
+    print(json.dumps({key: round(v, 3) if isinstance(v, float) else v for key, v in row.items()}), flush=True)
+
+
+def measure_model(name: str, folder: Path, ops: CudaBackend, scale: Scale, sample_counts: list[int]) -> None:
+    config = read_config(folder)
+    decoder = load_decoder(RandomWeights(ops.device), config, ops)
+    longest = scale.long_prompt + scale.new_tokens
+    options = EngineOptions.from_keywords(
+        max_batch_size=scale.most_samples, max_seq_len=longest, kv_cache_tokens=4 * max(longest, 64)
+    )
+    engine = assemble(name, decoder, Tokenizer.load(folder), ops, options)
+    read = 2 * (config.parameters - config.vocab_size * config.hidden_size)
+    for stated in sample_counts:
+        samples, label = min(stated, scale.most_samples), f"{name}, {stated} samples"
+        ms = step_ms(engine, scale.prompt, samples, scale)
+        report(f"{label}: ms a step", ms, STEP_TARGETS_MS[name, stated], **{"weights GB/s": read / ms / 1e6})
+        report(f"{label}: ms of cuBLAS alone", products_ms(ops, decoder, samples, scale.repeats))
+        report(f"{label}: idle share", idle_share(engine, samples, scale), IDLE_TARGET)
+    if name == "7B":
+        short, long = (
+            step_ms(engine, n, scale.most_samples, scale) for n in (scale.prompt, scale.long_prompt)
+        )
+        report(
+            "7B, 64 samples: long prompt over short",
+            long / short,
+            LONG_PROMPT_TARGET,
+            ms=long,
+            short_ms=short,
+        )
+
+
+def measure_peer(peer: str, name: str, folder: Path, scale: Scale, sample_counts: list[int]) -> None:
+    """In a process of its own, which gives its memory back and whose failure ends no other row."""
+    counts = [min(stated, scale.most_samples) for stated in sample_counts]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        timed = pool.submit(
+            cuda_peers.step_ms, peer, folder, counts, scale.prompt, scale.new_tokens, scale.repeats
+        )
+        if error := timed.exception():
+            print(json.dumps({"name": f"{name}: {peer}", "error": repr(error)}), flush=True)
+            return
+    for stated, ms in zip(sample_counts, timed.result(), strict=True):
+        report(f"{name}, {stated} samples: ms a step of {peer}", ms)
+
+
+@contextlib.contextmanager
+def open_backend():
+    from tests.cuda.without_gpu import HostGpu, interpreting
+
+    real = torch.cuda.is_available()
+    with contextlib.nullcontext() if real else interpreting():
+        yield (ops := CudaBackend(Gpu(0) if real else HostGpu(), "bfloat16"))
+    ops.close()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main() -> None:
+    installed = [peer for peer in cuda_peers.PEERS if importlib.util.find_spec(peer)]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--peers", nargs="*", choices=installed, default=installed)
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes, whose figures mean nothing")
+    args = parser.parse_args()
+    if not (torch.cuda.is_available() or args.tiny):
+        parser.error("there is no GPU; --tiny checks the script without one")
+    scale = TINY if args.tiny else FULL
+    device = torch.cuda.get_device_name(0) if torch.cuda.is_available() else "interpreter"
+    print(json.dumps({"device": device, "torch": torch.__version__, **scale._asdict()}), flush=True)
+
+    with open_backend() as ops:
+        vocabulary = (TINY_SHAPE if args.tiny else SHAPES["7B"])[-1]
+        report(
+            "sampler, top-k and top-p: us",
+            sampler_us(ops, vocabulary, scale, top_k=50, top_p=0.9),
+            SAMPLER_TARGET_US,
+        )
+        report("sampler, top-p alone: us", sampler_us(ops, vocabulary, scale, top_p=0.9))
+    with tempfile.TemporaryDirectory() as scratch:
+        counts = {
+            name: [samples for model, samples in STEP_TARGETS_MS if model == name] for name in args.models
+        }
+        for name in args.models:
+            write_model(Path(scratch, name), TINY_SHAPE if args.tiny else SHAPES[name])
+            with open_backend() as ops:
+                measure_model(name, Path(scratch, name), ops, scale, counts[name])
+        for peer in args.peers:  # Last, as compiling them takes far longer than all the rest.
+            for name in args.models:
+                measure_peer(peer, name, Path(scratch, name), scale, counts[name])
+
+
+if __name__ == "__main__":
+    main()

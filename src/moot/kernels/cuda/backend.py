@@ -1,0 +1,155 @@
+"""The CUDA back end. No call waits for the device, except the function that `fetch` returns."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moot.kernels.backend import Backend, Result
+from moot.kernels.cuda import attention, draw, edits, rowwise, score
+from moot.kernels.cuda.attention_plan import PAGE_SIZE
+from moot.kernels.cuda.batches import MOST_GRAPH_ROWS, Batcher, CudaBatch
+from moot.kernels.cuda.gpu import Gpu
+from moot.kernels.cuda.staging import StagedTable, Staging
+from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
+from moot.kernels.table import Table
+
+_RESERVE_BYTES = 1 << 30  # For graphs and their pool, compiled kernels, cuBLAS workspaces and fragmentation.
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+class CudaBackend(Backend):
+    """Weights, activations and the cache are `dtype`. The residual stream, sums and logits are f32."""
+
+    page_size = PAGE_SIZE
+    idle_cache_bytes = 1 << 62  # The cache's memory is committed from the start.
+    prefill_chunk = 4096
+    overlaps = True
+
+    def __init__(self, gpu: Gpu, dtype: str, memory_utilization: float = 1.0) -> None:
+        self.device, self.dtype, self.precision = gpu.device, dtype, dtype
+        self._gpu, self._dtype, self._staging = gpu, getattr(torch, dtype), Staging(gpu)
+        self._left_to_others = int(gpu.free_bytes() * (1 - memory_utilization))
+        self._graphs: dict[Hashable, Callable[[], Any]] = {}
+        self._results: dict[Hashable, Tensor] = {}
+
+    def free_memory(self) -> int:
+        return max(0, self._gpu.free_bytes() - self._left_to_others - _RESERVE_BYTES)
+
+    def cache_memory(self, step_bytes: int) -> int:
+        return self.free_memory() - step_bytes
+
+    def table(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Table:
+        return StagedTable(shape, dtype, self._staging)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+        def moved(values: Tensor) -> Tensor:
+            return values.to(self.device, self._dtype, copy=True).contiguous()
+
+        return Linear(moved(weight), None if bias is None else moved(bias), gated)
+
+    def page_bytes(self, shape: AttentionShape) -> int:
+        return 2 * shape.kv_heads * PAGE_SIZE * shape.head_dim * self._dtype.itemsize
+
+    def kv_cache(self, layers: int, pages: int, shape: AttentionShape) -> Tensor:
+        self._batcher = Batcher(self._gpu, shape)  # Batches carry a plan for attention over this cache.
+        size = layers, pages, shape.kv_heads, 2, PAGE_SIZE, shape.head_dim
+        return torch.empty(size, dtype=self._dtype, device=self.device)
+
+    def copy_pages(self, cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
+        pairs = torch.empty(len(copies), 2, dtype=torch.int64, device=self.device)
+        self._gpu.send(np.array(copies), pairs)
+        with self._gpu.current():
+            rowwise.copy_pages(cache, pairs)
+
+    def upload(self) -> None:
+        self._staging.upload()
+
+    def batch(self, rows: Rows[np.ndarray], history: Table, page_tables: Table) -> CudaBatch:
+        return self._batcher.batch(rows, history, page_tables)
+
+    def replay(self, key: Hashable, launch: Callable[[], Result]) -> Result:
+        if key in self._graphs:
+            return self._graphs[key]()
+        result, self._graphs[key] = self._gpu.record(launch)
+        return result
+
+    def fetch(self, result: Tensor) -> Callable[[], np.ndarray]:
+        return self._gpu.fetch(result)
+
+    def warm_rows(self, batch_sizes: Sequence[int]) -> Sequence[int]:
+        """Each size gets a bucket of its own. Largest first, so that smaller graphs reuse its memory."""
+        self._batcher.add_buckets(batch_sizes)
+        return [size for size in reversed(self._batcher.buckets) if size <= max(batch_sizes, default=0)]
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._gpu.close()
+        self._results.clear()
+
+    def _result(self, rows: int, *width: int, dtype: torch.dtype) -> Tensor:
+        """What a graph returns lies outside its pool, in memory that all graphs share."""
+        if rows > MOST_GRAPH_ROWS:
+            return torch.empty(rows, *width, dtype=dtype, device=self.device)
+        if (dtype, width) not in self._results:
+            self._results[dtype, width] = torch.empty(
+                MOST_GRAPH_ROWS, *width, dtype=dtype, device=self.device
+            )
+        return self._results[dtype, width][:rows]
+
+    def embed(self, embedding: Linear, batch: Batch) -> Tensor:
+        with self._gpu.current():
+            return rowwise.embed(embedding.weight, batch)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        with self._gpu.current():
+            return rowwise.add_norm(residual, update, weight, eps, self._dtype)
+
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        with self._gpu.current():
+            y = F.linear(x, matrix.weight, matrix.bias)
+            return rowwise.gate(y) if matrix.gated else y
+
+    def logits(self, x: Tensor, head: Linear, batch: Batch) -> Tensor:
+        sources = batch.rows.logit_sources
+        out = self._result(len(sources), len(head.weight), dtype=torch.float32)
+        with self._gpu.current():
+            return torch.mm(x.index_select(0, sources), head.weight.T, out_dtype=torch.float32, out=out)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor, float] | None,
+        rotary: Tensor,
+        pages: Tensor,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> Tensor:
+        with self._gpu.current():
+            return rowwise.rotate_and_store(qkv, norms, rotary, pages, shape, batch)
+
+    def attend(self, q: Tensor, pages: Tensor, shape: AttentionShape, batch: Batch) -> Tensor:
+        with self._gpu.current():
+            return attention.attend(q, pages, shape, cast(CudaBatch, batch), self._gpu.shared_bytes)
+
+    def sample(
+        self, logits: Tensor, tables: SamplerTables, batch: Batch, stages: Stage, raw: Tensor | None = None
+    ) -> Tensor:
+        tokens = self._result(len(logits), dtype=torch.int32)
+        with self._gpu.current():
+            edits.edit(logits, tables, batch, stages, raw)
+            if Stage.DRAW in stages:
+                draw.draw(logits, tables, batch, Stage.SCALE in stages, tokens)
+        return tokens
+
+    def score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores[Tensor]:
+        with self._gpu.current():
+            return score.score(logits, tokens, count)

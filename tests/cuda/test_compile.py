@@ -1,0 +1,98 @@
+"""Every kernel compiles for each architecture, at a real model's sizes, and fits the device."""
+
+import importlib
+import pkgutil
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import triton
+
+import moot.kernels.cuda
+from moot.kernels.cuda.backend import CudaBackend
+from moot.kernels.records import AttentionShape, Rows, Stage
+from moot.sampling.sampler import Sampler
+from tests.cuda.without_gpu import HostGpu, compiling
+
+pytestmark = pytest.mark.triton
+MOST_SPILLED_BYTES = 64
+SHARED_BYTES = {90: 227 << 10, 80: 163 << 10, 86: 99 << 10}
+
+
+def batch_of(ops, rows, history):
+    zeros, positions = np.zeros(rows, np.int32), np.arange(rows, dtype=np.int32)
+    return ops.batch(Rows(zeros, positions, *[zeros[:1]] * 4), history, ops.table((1, 2048), np.int32))
+
+
+def launch_attention(ops, shape, rows):
+    pages = ops.kv_cache(1, 1, shape)[0]
+    batch = batch_of(ops, rows, ops.table((1, 16), np.int32))
+    ops.attend(pages.new_empty(rows, shape.heads * shape.head_dim), pages, shape, batch)
+
+
+def launch_everything(ops, shape, hidden, inner, vocabulary, normed):
+    launch_attention(ops, shape, 1)
+    launch_attention(ops, shape, 512)
+    cache, sampler = ops.kv_cache(2, 2, shape), Sampler(ops, 2, 2, 4096, vocabulary)
+    sampler.history.write(0, [1])
+    ops.upload()
+    ops.copy_pages(cache, [(0, 1)])
+    batch, gain = batch_of(ops, 1, sampler.history), torch.ones(hidden)
+    x = ops.embed(ops.matrix(torch.zeros(1, hidden)), batch)
+    h = ops.add_norm(x, ops.add_norm(x, None, gain, 1e-6), gain, 1e-6)
+    ops.linear(h[:, :1], ops.matrix(torch.zeros(2 * inner, 1), gated=True))
+    ops.rotate_and_store(h, (gain, gain, 1e-6) if normed else None, gain, cache[0], shape, batch)
+    logits = torch.zeros(1, vocabulary)
+    tokens = ops.sample(logits, sampler.tables(), batch, Stage.ALL)
+    ops.sample(logits, sampler.tables(), batch, Stage.SCALE, logits)
+    ops.score(logits, tokens, 20)
+
+
+def resources(kernel, folder):
+    """Registers a thread, and the bytes of stack that spills take."""
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
+    return tuple(
+        map(int, re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True)).groups())
+    )
+
+
+def launched_names():
+    """Of the kernels that the package's source launches."""
+    names = set()
+    for module in pkgutil.iter_modules(moot.kernels.cuda.__path__, "moot.kernels.cuda."):
+        with open(importlib.util.find_spec(module.name).origin) as source:
+            names.update(re.findall(r"^ +(_\w+)\[\(", source.read(), re.MULTILINE))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "model", "product"),
+    [
+        (90, "bfloat16", (AttentionShape(28, 4, 128, 0), 3584, 18944, 152064, False), "wgmma.mma_async"),
+        (80, "float16", (AttentionShape(32, 8, 128, 4096), 4096, 12288, 151936, True), "mma.sync"),
+    ],
+    ids=["sm_90", "sm_80"],
+)
+def test_every_kernel_compiles(tmp_path, architecture, dtype, model, product):
+    with compiling(architecture) as kernels:
+        launch_everything(CudaBackend(HostGpu(132, SHARED_BYTES[architecture]), dtype), *model)
+    assert {kernel.name for kernel in kernels} == launched_names()
+    for kernel in kernels:
+        registers, spilled = resources(kernel, tmp_path)
+        print(f"{kernel.name}: {registers} registers, {spilled} B spilled, {kernel.metadata.shared} B shared")
+        assert kernel.metadata.shared <= SHARED_BYTES[architecture], kernel.name
+        assert registers * kernel.metadata.num_warps * 32 <= 1 << 16, kernel.name
+        assert spilled <= MOST_SPILLED_BYTES, kernel.name
+        if kernel.name == "_attend":
+            assert product in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize(("head_dim", "rows"), [(128, 512), (256, 1), (12, 1)])
+def test_attention_fits_the_smallest_shared_memory(head_dim, rows):
+    with compiling(86) as kernels:
+        ops = CudaBackend(HostGpu(28, SHARED_BYTES[86]), "bfloat16")
+        launch_attention(ops, AttentionShape(8, 1, head_dim, 0), rows)
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[86]

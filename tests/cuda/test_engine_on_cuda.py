@@ -1,0 +1,114 @@
+"""The whole engine on the CUDA back end. Under the interpreter, only the short tests run."""
+
+import random
+
+import pytest
+import torch
+
+from moot import StructuredOutputsParams
+from moot.engine import loader
+from moot.kernels.cuda.backend import CudaBackend
+from moot.kernels.reference.backend import ReferenceBackend
+from tests.engine.test_same_text import ENGINES
+from tests.engines import open_engine, request, run
+from tests.tiny_models import write_tiny_model
+
+pytestmark = pytest.mark.triton
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
+LOGPROB_TOLERANCES = {"float16": 0.03, "bfloat16": 0.25}
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_tiny_model(tmp_path_factory.mktemp("small"), "qwen3", **sizes)
+
+
+@pytest.fixture
+def engine_on(monkeypatch):
+    backends = []
+
+    def build(ops, model, **options):
+        backends.append(ops)
+        monkeypatch.setattr(loader, "open_backend", lambda *_: ops)
+        return open_engine(model, **options)
+
+    yield build
+    for ops in backends:
+        ops.close()
+
+
+class EagerBackend(CudaBackend):
+    overlaps = False
+
+    def replay(self, key, launch):
+        return launch()
+
+
+class UnwarmedBackend(CudaBackend):
+    """Its graphs are recorded in mid-run."""
+
+    def warm_rows(self, batch_sizes):
+        return ()
+
+
+def texts(outputs):
+    return [[sample.token_ids for sample in output.outputs] for output in outputs]
+
+
+def assert_scored_as_reference(reference, outputs, dtype):
+    """Whatever was drawn, the reference gives it the same log-probabilities."""
+    for output in outputs:
+        for sample in output.outputs:
+            tokens, length = [*output.prompt_token_ids, *sample.token_ids], len(output.prompt_token_ids)
+            (scored,) = run(reference, request(tokens, max_tokens=1, prompt_logprobs=0))
+            positions = zip(sample.token_ids, sample.logprobs, scored.prompt_logprobs[length:], strict=True)
+            for token, got, wanted in positions:
+                assert got[token].logprob == pytest.approx(
+                    wanted[token].logprob, abs=LOGPROB_TOLERANCES[dtype]
+                )
+
+
+def test_forks_of_a_prompt_draw_what_the_reference_draws(make_gpu, engine_on, small_model):
+    gpu = make_gpu()
+    engine = engine_on(UnwarmedBackend(gpu, "float16"), small_model, max_num_tokens=32)
+    prompt = random.Random(0).choices(range(3, 300), k=66)
+    asked = request(prompt, n=3, seed=1, top_p=0.9, frequency_penalty=0.5, max_tokens=4, ignore_eos=True)
+    outputs = run(engine, asked)
+    assert engine.overlap and engine.stats().generated_tokens == 12
+    assert texts(outputs) == texts(run(engine_on(ReferenceBackend(), small_model), asked))
+    assert getattr(gpu, "replays", 4) == 4  # Of six steps, the first of each shape is recorded.
+
+
+def test_graphs_and_overlap_change_nothing(make_gpu, engine_on, small_model):
+    length = 200 if torch.cuda.is_available() else 3
+    plain = [request([5], seed=0, max_tokens=length, ignore_eos=True, top_k=20, n=2)]
+    scored = [request([7], seed=2, max_tokens=length, ignore_eos=True, logprobs=2)]
+    results = []
+    for backend in (CudaBackend, EagerBackend):
+        engine = engine_on(backend(make_gpu(), "bfloat16"), small_model, max_batch_size=2)
+        results.append([run(engine, *requests)[0].outputs for requests in (plain, scored)])
+    assert results[0] == results[1]
+
+
+def test_grammar_and_scores(make_gpu, engine_on, tiny_model):
+    engine = engine_on(UnwarmedBackend(make_gpu(), "float16"), tiny_model)
+    choice = StructuredOutputsParams(regex="[ab]{2}")
+    outputs = run(engine, request([9, 8], seed=0, max_tokens=3, structured_outputs=choice))
+    assert outputs[0].outputs[0].text in {"aa", "ab", "ba", "bb"}
+    outputs = run(engine, request([9, 4], seed=0, max_tokens=2, logprobs=1))
+    assert_scored_as_reference(engine_on(ReferenceBackend(), tiny_model), outputs, "float16")
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", LOGPROB_TOLERANCES)
+@pytest.mark.parametrize("options", ENGINES.values(), ids=ENGINES)
+def test_a_crowd_under_every_schedule(make_gpu, engine_on, tiny_model, options, dtype):
+    rng = random.Random(0)
+    stem = rng.choices(range(3, 300), k=200)
+    requests = [
+        request(stem[:length], n=rng.randint(1, 4), seed=0, max_tokens=rng.choice([1, 30, 90]), logprobs=0)
+        for length in (1, 63, 64, 65, 128, 200)
+    ]
+    outputs = run(engine_on(CudaBackend(make_gpu(), dtype), tiny_model, **options), *requests)
+    assert_scored_as_reference(engine_on(ReferenceBackend(), tiny_model), outputs, dtype)
