@@ -90,13 +90,9 @@ def assemble(
     pages, limits = memory.pages, memory.limits
     profiles, stated = Profiles.of(build, limits), states_shapes(options.build_config)
     if isinstance(ops, CpuBackend):
-        stored = manifest.tuning if manifest and mapped else None
-        if stored and stated and stored.plans.keys() != {*profiles.rows}:
-            stored = None
-        if not (stored and adopt(ops, stored)) and (stated or manifest):
-            tune(ops, decoder, profiles.rows, progress)
+        _choose_tile_plans(ops, decoder, profiles, stated, manifest, progress)
 
-    known_end = tokenizer.eos_token_id is not None and tokenizer.eos_token_id < config.vocab_size
+    ends = [tokenizer.eos_token_id, *config.eos_token_ids]
     info = EngineInfo(
         model=name,
         device=str(ops.device),
@@ -104,7 +100,9 @@ def assemble(
         vocab_size=config.vocab_size,
         max_seq_len=limits.max_length,
         kv_cache_tokens=pages * ops.page_size,
-        eos_token_ids=tuple(dict.fromkeys([tokenizer.eos_token_id] * known_end + list(config.eos_token_ids))),
+        eos_token_ids=tuple(
+            end for end in dict.fromkeys(ends) if end is not None and end < config.vocab_size
+        ),
         sampling_defaults=config.sampling_defaults,
     )
     sampler = Sampler(
@@ -145,6 +143,23 @@ def assemble(
         drafter,
         overlap=ops.overlaps and drafter is None and not sampler.has_plugins,
     )
+
+
+def _choose_tile_plans(
+    ops: CpuBackend,
+    decoder: Decoder,
+    profiles: Profiles,
+    stated: bool,
+    manifest: Manifest | None,
+    progress: Progress,
+) -> None:
+    """Tuning delays the start, so it is only for stated shapes and for folders whose plans do not apply."""
+    if manifest is not None and manifest.is_mapped_by(ops):
+        other_shapes = stated and manifest.tuning.plans.keys() != {*profiles.rows}
+        if not other_shapes and adopt(ops, manifest.tuning):
+            return
+    if stated or manifest is not None:
+        tune(ops, decoder, profiles.rows, progress)
 
 
 def _cache(build: BuildConfig, pages: int, page_size: int, soft_limit: int | None) -> Cache:

@@ -1,10 +1,12 @@
 """How much memory a model will take, and how large its cache can be."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from moot.core.build_config import BuildConfig
 from moot.core.engine_options import EngineOptions
 from moot.core.errors import InputError
+from moot.core.sampling_params import MAX_LISTED_IDS
 from moot.engine.limits import Limits
 from moot.kernels.backend import Backend
 from moot.models.config import ModelConfig
@@ -60,23 +62,26 @@ def plan_memory(
     def limits(pages: int) -> Limits:
         return Limits.of(build, pages, ops.page_size, ops.prefill_chunk)
 
-    if (kv_cache_tokens := options.kv_cache_tokens) is not None:
-        pages = -(-kv_cache_tokens // ops.page_size)
-        if pages * size > (free := max(0, ops.free_memory() - owed)):
+    def step(pages: int) -> int:
+        return _step_bytes(config, limits(pages)) + _table_bytes(config, limits(pages), ops.page_size)
+
+    def affordable(reserved: int) -> int:
+        return int(ops.cache_memory(owed + reserved) * options.memory_share) // size
+
+    if options.kv_cache_tokens is not None:
+        pages = -(-options.kv_cache_tokens // ops.page_size)
+        needed = pages * size + (0 if ops.device.type == "cpu" else step(pages))
+        if needed > (free := max(0, ops.free_memory() - owed)):
             raise InputError(
-                f"kv_cache_tokens={kv_cache_tokens} needs {readable(pages * size)} "
+                f"kv_cache_tokens={options.kv_cache_tokens} needs {readable(needed)} "
                 f"and only {readable(free)} is free"
             )
     else:
-        # Each sample needs a page, so a step is no wider than the largest cache that could be.
-        most = min(ops.cache_memory(owed) // size, _MOST_CACHE_TOKENS // ops.page_size)
-        pages = min(most, ops.cache_memory(owed + _step_bytes(config, limits(max(1, most)))) // size)
-        if pages < 1:
-            raise InputError(
-                "the model's weights and a step leave no memory for the KV cache: "
-                "choose a smaller model, or lower max_batch_size"
-            )
-    return MemoryPlan(weights, _step_bytes(config, limits(pages)), pages * size, pages, limits(pages))
+        # A larger cache allows more and longer samples, and so needs a larger step beside it.
+        sizes = range(1, _MOST_CACHE_TOKENS // ops.page_size + 1)
+        if not (pages := bisect_left(sizes, True, key=lambda pages: pages > affordable(step(pages)))):
+            raise InputError("the model's weights leave no memory for its KV cache: choose a smaller model")
+    return MemoryPlan(weights, step(pages), pages * size, pages, limits(pages))
 
 
 def _step_bytes(config: ModelConfig, limits: Limits) -> int:
@@ -85,3 +90,10 @@ def _step_bytes(config: ModelConfig, limits: Limits) -> int:
     row = 4 * config.hidden_size + 3 * config.intermediate_size + (3 * heads + 2 * kv_heads) * head_dim
     tokens = min(limits.prefill_tokens + limits.slots, limits.step_tokens)
     return 4 * (tokens * row + 2 * limits.logit_rows * config.vocab_size)
+
+
+def _table_bytes(config: ModelConfig, limits: Limits, page_size: int) -> int:
+    """Each slot's history, pages and lists of ids; the grammar masks; the rotary table."""
+    slot = limits.max_length + limits.max_length // page_size + 5 * MAX_LISTED_IDS
+    masks = limits.logit_rows * config.vocab_size // 32
+    return 4 * (limits.slots * slot + masks + limits.max_length * config.attention[0].head_dim)

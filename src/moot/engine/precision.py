@@ -94,7 +94,7 @@ def _speedup(ops: CpuBackend, decoder: Decoder, int8_ops: CpuBackend, int8: Deco
     """In bursts, as each back end has threads of its own that spin for a moment after their work."""
     sides = [(ops, cycle(decoder.layers)), (int8_ops, cycle(int8.layers))]
     ratios = []
-    for _ in range(3):
-        before, after = (min(time_products(*side, rows) for _ in range(16)) for side in sides)
+    for _ in range(9):
+        before, after = (min(time_products(*side, rows) for _ in range(6)) for side in sides)
         ratios.append(before / after)
     return statistics.median(ratios)
