@@ -8,6 +8,11 @@ from hypothesis import strategies as st
 from moot.answers import answer_key, json_key, match_choice, quick_verdict, same_answer
 
 SAME_AT_A_GLANCE = [
+    ("72 paper clips", "72 clips total"),
+    ("20°C", "20 degrees Celsius"),
+    ("5 millions", "5,000,000"),
+    ("two thirds", "2/3"),
+    (r"\\frac{1}{2}", "one-half"),
     ("0.5", r"\frac{1}{2}"),
     (".5", r"\dfrac12"),
     ("1/2", "½"),
@@ -55,6 +60,17 @@ SAME_AT_A_GLANCE = [
     ('{"a": 1.0, "b": [true, null]}', '{"b":[true,null],"a":1}'),
 ]
 DIFFERENT_AT_A_GLANCE = [
+    ("5 watts", "5 kilowatts"),
+    ("5 cups", "5 liters"),
+    ("5 March", "5 April"),
+    ("10% increase", "10% decrease"),
+    ("5 dollars profit", "5 dollars loss"),
+    ("20°C", "20°F"),
+    ("3 eighths", "3"),
+    ("5 dozens", "5"),
+    ("2 theta", "2"),
+    ("H2O", "HO2"),
+    ("3 R 2", "2 R 3"),
     ("-6", "6"),
     ("[2,5)", "[2,5]"),
     ("(1,2)", "(2,1)"),

@@ -5,6 +5,10 @@ from hypothesis import strategies as st
 from moot.answers import FoundAnswer, extract_answer, find_answer, same_answer
 
 BOXES = [
+    (r"\framebox[2cm]{5}", "5"),
+    ("\\boxed{12}\n\nThis answer is 100% correct.", "12"),
+    ("\\boxed{12}\n\nThe answer is 3 times larger than before.", "12"),
+    (r"\boxed{12}. If we had 5 apples, the answer would be 15.", "12"),
     (r"So $\boxed{\frac{1}{2}}$.", r"\frac{1}{2}"),
     (r"\fbox{12}", "12"),
     (r"\framebox{12}", "12"),
@@ -33,6 +37,11 @@ BOXES = [
     ("\\boxed{5}\nThe answer is right because 2 + 2 = 4.", "5"),
 ]
 MARKERS = [
+    ("The answer is 12. This answer is reasonable.", "12"),
+    ("The answer is 12.\nThe answer is verified by substitution.", "12"),
+    ("The answer is 1.25. The answer is rounded to 2 places.", "1.25"),
+    ("Answer: Not Guilty", "Not Guilty"),
+    ("Answer: incorrect", "incorrect"),
     ("Final Answer: Natalia sold a total of 72 clips in April and May.", "72"),
     ("Final answer: In 2 months she sold 72 clips.", "72"),
     ("**Final Answer:** 1,234", "1234"),
@@ -80,6 +89,11 @@ MARKERS = [
     ('Answer: {"b": 1, "a": 2}', '{"b": 1, "a": 2}'),
 ]
 PROSE = [
+    ("Thus the area is 5√2 square units.", r"5\sqrt{2}"),
+    ("So the result is 2^10.", "2^10"),
+    ("Therefore the derivative is 2x + 3.", "2x + 3"),
+    ("So the point is (3, -1).", "(3, -1)"),
+    ("The cost is $18 ($9 + $9).", "18"),
     ("48 + 24 = 72 clips", "72"),
     ("48/2 = 24.\nSo Natalia sold 72 clips in 2 months.", "72"),
     ("After 3 weeks, he has $1,045.50.", "1045.50"),

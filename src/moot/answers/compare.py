@@ -52,6 +52,8 @@ def _compare(a: str | None, b: str | None, algebra: _Algebra) -> bool:
 def _same(a: Reading, b: Reading, algebra: _Algebra) -> bool:
     if a.key == b.key:
         return True
+    if _count_different_things(a, b):
+        return False
     if a.number is not None and b.number is not None and {a.unit, b.unit} == {"%", ""}:
         percent, plain = (a.number, b.number) if a.unit else (b.number, a.number)
         if percent == 100 * plain and not (a.subject and b.subject and a.subject != b.subject):
@@ -65,6 +67,12 @@ def _same(a: Reading, b: Reading, algebra: _Algebra) -> bool:
     if a.kind == b.kind and a.value == b.value:
         return True
     return "formula" in (a.kind, b.kind) and _by_algebra(a, b, algebra)
+
+
+def _count_different_things(a: Reading, b: Reading) -> bool:
+    """One may say more than the other, as "72 paper clips" does beside "72 clips", but nothing else."""
+    first, second = ({*side.unit.split(), *side.nouns} for side in (a, b))
+    return not (first <= second or second <= first)
 
 
 def _same_lists(a: Reading, b: Reading, algebra: _Algebra) -> bool:

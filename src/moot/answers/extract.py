@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from moot.answers.json_values import json_key
 from moot.answers.notation import undecorated
-from moot.answers.prose import leading_value, value_in, value_of_boxed_sentence, whole_value, words_in
+from moot.answers.prose import (
+    is_remark,
+    leading_value,
+    value_in,
+    value_of_boxed_sentence,
+    whole_value,
+    words_in,
+)
 from moot.answers.reading import MAX_ANSWER_LENGTH
 
 _MAX_CANDIDATES = 64
@@ -20,7 +27,8 @@ _THINKING = re.compile(
 _CONTROL_TOKEN = re.compile(r"<\|\w{1,32}\|>|</s>")
 # "\b" and "\f" become control characters when a string with one backslash has been through JSON or Python.
 _BOX = re.compile(
-    r"(?:\\(?:boxed|fbox|framebox|box(?=\{))|\x08oxed|\x0cbox|\bboxed(?=\{))(?![a-zA-Z])\*?\s{0,8}"
+    r"(?:\\(?:[bB]oxed|fbox|framebox|box(?=\{))|\x08oxed|\x0cbox|\bboxed(?=\{))(?![a-zA-Z])\*?"
+    r"(?:(?:\[[^\[\]\n]{0,32}\]){1,2}(?=\{))?\s{0,8}"
 )
 _BRACE = re.compile(r"\\.|[{}]")
 _PLACEHOLDER = re.compile(
@@ -138,6 +146,11 @@ def _marked(text: str, finished: bool, *, values_only: bool) -> FoundAnswer | No
         if value := _json_value(window):
             return FoundAnswer(value, True)
         statement, rest = _first_sentence(window)
+        labelled = not re.search(r"(?i)\b(?:is|are|be)[*_ ]*$", marker[0])
+        if not labelled and is_remark(statement):
+            continue
+        if values_only and _is_aside(text[max(0, marker.start() - 200) : marker.end()], statement):
+            continue
         value = None if statement.endswith(":") else whole_value(statement)
         if marker["hashes"] and not (value and re.fullmatch(r"[-$\d.,/% ]+", statement)):
             continue  # A Markdown heading.
@@ -146,12 +159,17 @@ def _marked(text: str, finished: bool, *, values_only: bool) -> FoundAnswer | No
             if marker[0].rstrip("*_ ").endswith(":") and not final and _goes_on_working(statement, rest):
                 continue
             value = (None if marker[0].endswith(":") else leading_value(statement)) or value_in(statement)
-            value = value or (None if statement.endswith(":") else words_in(statement))
+            value = value or (None if statement.endswith(":") else words_in(statement, labelled=labelled))
         if value and (finished or rest):
             return FoundAnswer(value, True)
         if value and not values_only:
             guess = guess or FoundAnswer(value, False)
     return guess
+
+
+def _is_aside(lead: str, statement: str) -> bool:
+    """Whether a marker after a box supposes or compares, and so corrects nothing."""
+    return bool(re.search(r"(?i)\b(?:if|had)\b[^.!?\n]*would be[*_ :]*$", lead) or " than " in statement)
 
 
 def _goes_on_working(statement: str, rest: str) -> bool:

@@ -30,6 +30,7 @@ _SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁺⁻ⁿ]+")
 _SUBSCRIPT = re.compile("[₀-₉]+")
 _ROOT = re.compile(r"(?:√|(?<![\\a-z])sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))")
 
+_ESCAPED_TWICE = re.compile(r"(?<!\\)\\(?=\\(?:[dt]?frac|sqrt|text|cdot|times|left|right|infty|circ|pi\b))")
 _STYLED = re.compile(
     r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|[mf]box|boxed|boldsymbol|bm|emph|underline)"
     r" ?\{((?:[^{}]|\{[^{}]*\})*+)\}"
@@ -68,7 +69,7 @@ def plain_signs(text: str) -> str:
 
 def undecorated(answer: str) -> str:
     """The answer with nothing left that only affects how it is displayed."""
-    text = " ".join(plain_signs(answer).split())
+    text = _ESCAPED_TWICE.sub("", " ".join(plain_signs(answer).split()))
     text = _ROOT.sub(lambda root: r"\sqrt{" + (root[1] or root[2] or root[3] or "") + "}", text)
     text = _EMPHASIS.sub("", text)
     for _ in range(_MAX_WRAPPERS):

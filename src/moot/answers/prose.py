@@ -42,9 +42,16 @@ _CONNECTIVE = re.compile(
     r"(?i)(?:so|it|is|we|he|she|and|but|or|if|a|an|the|at|in|to|of|no),? (?![-+=*/^<>\\])"
 )
 _NO_ANSWER = re.compile(
-    r"(?i)(?:not|unknown|unclear|as follows|the following|below|above|correct|incorrect|wrong|right)\b"
+    r"(?i)(?:unknown|unclear|as follows|the following|below|above)\b"
+    r"|not (?:sure|clear|known|enough|given|provided|available|yet|\d)"
     r"|i (?:do|can|am)|.*(?:\?|\.\.\.)$|[<\[](?:your|answer|insert)"
 )
+_REMARK = re.compile(
+    r"(?i)(?:(?:100 ?%|also|already|indeed|now|therefore|thus) )?"
+    r"(?:(?:in)?correct|wrong|right|reasonable|plausible|consistent|valid|unique|verified|confirmed|"
+    r"based on|rounded|simplified|expressed|in (?:its )?(?:simplest|lowest))\b"
+)
+_SYMBOLIC = re.compile(r"[\^\\+]|^[(\[]")
 
 
 def whole_value(statement: str) -> str | None:
@@ -58,7 +65,7 @@ def whole_value(statement: str) -> str | None:
         return text
     if re.fullmatch(r"[-\d,.]+!", statement.strip("* ")):  # Outside a formula, it exclaims.
         text = text[:-1]
-    if not re.search(r"\w", text) or _NO_ANSWER.match(text) or _CONNECTIVE.match(text):
+    if not re.search(r"\w", text) or _NO_ANSWER.match(text) or _CONNECTIVE.match(text) or is_remark(text):
         return None
     *sides, result = map(trimmed, re.split(r"(?<![<>!])=|\\approx", text))
     # In a worked line such as "So 2 + x = 9", the result is the answer. In "2x + y = 9" the equation is.
@@ -90,6 +97,8 @@ def value_in(sentence: str) -> str | None:
         return None if option[2] == "I" else option[1] or option[2]
     text = re.sub(r"^\s*(?:\d+[.)]|[-*]|(?i:step) \d+[.:]?) ", "", text)
     claim = _REASON.split(text)[0]
+    if formula := _closing_formula(claim):
+        return formula
     return _best_value(re.sub(r"(?<![\\\w])\((?=[^()]*[a-z]{3})[^()=\\]*\)", "", claim)) or _best_value(text)
 
 
@@ -109,8 +118,16 @@ def value_of_boxed_sentence(content: str) -> str | None:
     return values[0][1] if len(values) == 1 else None
 
 
-def words_in(statement: str) -> str | None:
-    """The answer in a statement that has no number: "Paris", or "The capital is **Paris**"."""
+def is_remark(statement: str) -> bool:
+    """Whether what follows "the answer is" only comments on it: "reasonable", "rounded to 2 places"."""
+    return bool(_REMARK.match(statement.lstrip("*_ ")))
+
+
+def words_in(statement: str, *, labelled: bool = False) -> str | None:
+    """The answer in a statement that has no number: "Paris", or "The capital is **Paris**".
+
+    After a label such as "Answer:", even "incorrect" or "not guilty" is one.
+    """
     bold = _BOLD.findall(statement)
     text = undecorated(bold[-1] if bold else _REASON.split(statement)[0])
     if verdict := re.match(r"(?i)(yes|no|true|false)[,:;!]", text):
@@ -123,8 +140,19 @@ def words_in(statement: str) -> str | None:
         text = spelled[0]
     if not re.search(r"\w", text) or _NO_ANSWER.match(text) or len(text.split()) > _MAX_WORDS:
         return None
+    if not labelled and (is_remark(text) or text.lower().startswith("not ")):
+        return None
     number = read(text).number
     return trimmed(text.rstrip("!")) if number is None else str(number)
+
+
+def _closing_formula(claim: str) -> str | None:
+    """A formula without math delimiters that ends a sentence: "So the area is 5√2"."""
+    copula = _COPULA.search(claim)
+    if not copula or re.search(r"\d \(|=", copula[1]):
+        return None
+    value = whole_value(split_unit(undecorated(copula[1]))[0])
+    return value if value and _SYMBOLIC.search(value) and read(value).kind != "number" else None
 
 
 def _best_value(text: str) -> str | None:

@@ -23,7 +23,8 @@ NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())} | {
     word: 10 * value for value, word in enumerate(_TENS.split(), start=2)
 }
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-SCALES["trillion"] = 10**12
+SCALES |= {"trillion": 10**12, "lakh": 10**5, "crore": 10**7}
+_PARTS = {"half": 2, "third": 3, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10}
 
 _UNIT_SPELLINGS = (
     "% percent,degree deg,radian rad,dollar usd,cent,euro eur,pound lb gbp,yen,rupee,"
@@ -34,26 +35,15 @@ _UNIT_SPELLINGS = (
 )
 _UNITS = {name: group.split()[0] for group in _UNIT_SPELLINGS.split(",") for name in group.split()}
 _CURRENCIES = {"€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
+_TEMPERATURE_SCALES = {"celsius": "c", "fahrenheit": "f"}
+_FILLERS = ("per", "each", "the", "total", "altogether", "unit", "units")
 _SIGN_UNIT = re.compile(r"(.+?) ?(%|\^ ?\\circ(?: ?[CF])?|(?<=\d)_\{? ?\d+ ?\}?)")
 _UNIT_WORD = re.compile(r"[^\W\d_]+(?:[/'.-][^\W\d_]+)*\.?(?: ?\^\{?[23]\}?)?")
 # After a number these words change its meaning, so they are no unit.
-_OPERATOR_WORDS = frozenset(
-    {
-        "or",
-        "and",
-        "not",
-        "plus",
-        "minus",
-        "squared",
-        "cubed",
-        "factorial",
-        "half",
-        "halves",
-        "third",
-        "thirds",
-    }
-    | {"fourths", "quarter", "quarters", "fifths", "tenths", "hundredths", "sin", "cos", "tan", "log", "ln"}
-    | {"bc", "bce", "below", "negative"}
+_OPERATOR_WORD = re.compile(
+    r"or|and|not|plus|minus|negative|below|bce?|squared|cubed|factorial|sin|cos|tan|log|ln|"
+    r"half|halves|(?:third|quarter|(?:four|fif|six|seven|eigh|nin|ten|twelf|hundred|thousand|million)th)s?|"
+    r"alpha|beta|gamma|delta|theta|lambda|sigma|omega|phi"
 )
 _MAX_UNIT_WORDS = 4
 
@@ -65,7 +55,7 @@ def read_number(text: str) -> Fraction | None:
     sign = -1 if text.startswith("-") else 1
     text = text[1:].strip() if text.startswith(("-", "+")) else text
     head, _, scale = text.rpartition(" ")
-    factor = SCALES.get(scale.lower(), 1) if head else 1
+    factor = SCALES.get(scale.lower().removesuffix("s"), 1) if head else 1
     try:
         value = _magnitude(head if factor > 1 else text)
     except ZeroDivisionError:
@@ -74,7 +64,7 @@ def read_number(text: str) -> Fraction | None:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """An undecorated quantity's value, and its unit of measure. A counted noun is dropped: "72 clips"."""
+    """An undecorated quantity's value, and the sign or words that say what it measures or counts."""
     for sign, currency in _CURRENCIES.items():
         if sign in text:
             return text.replace(sign, "").strip(), currency
@@ -91,8 +81,24 @@ def split_unit(text: str) -> tuple[str, str]:
         if attached[2].lower().partition("^")[0] in _UNITS:
             value, unit = attached[1], f"{attached[2]} {unit}"
     elif signed := _SIGN_UNIT.fullmatch(value):
-        value, unit = signed[1], re.sub(r"[{} ]", "", signed[2]).replace("^\\circ", "degree ")
-    return value, _unit_name(unit)
+        sign = re.sub(r"[{} ]", "", signed[2]).replace("^\\circ", "degree ")
+        value, unit = signed[1], f"{sign} {unit}"
+    return value, unit
+
+
+def name_unit(unit: str) -> tuple[str, frozenset[str]]:
+    """The canonical name of a known unit of measure, and the other words: the "clips" of "72 clips"."""
+    names, nouns = [], set()
+    for word in re.findall(r"%|_\d+|[^\W\d_]+|\^\{?\d", re.sub(r"(?i)\b([ap])\.m\b", r"\1m", unit).lower()):
+        if word.startswith("_"):
+            names.append(word)
+        elif word in ("square", "sq", "cubic") or word.startswith("^"):
+            names.append("^3" if word.endswith(("cubic", "3")) else "^2")
+        elif name := _UNITS.get(word) or _UNITS.get(word.removesuffix("s")):
+            names.append(name)
+        elif word not in _FILLERS:
+            nouns.add(_TEMPERATURE_SCALES.get(word) or word.removesuffix("s"))
+    return " ".join(sorted(names)), frozenset(nouns)
 
 
 def _magnitude(text: str) -> Fraction | None:
@@ -106,7 +112,10 @@ def _magnitude(text: str) -> Fraction | None:
     if match := _REPEATING.fullmatch(text):
         cycle = Fraction(int(match[3]), 10 ** len(match[2]) * (10 ** len(match[3]) - 1))
         return Fraction(f"0{match[1]}.{match[2]}0") + cycle
-    match [NUMBER_WORDS.get(word) for word in re.split("[ -]", text.lower())]:
+    words = re.split("[ -]", text.lower())
+    if len(words) == 2 and words[0] in NUMBER_WORDS and words[1].removesuffix("s") in _PARTS:
+        return Fraction(NUMBER_WORDS[words[0]], _PARTS[words[1].removesuffix("s")])
+    match [NUMBER_WORDS.get(word) for word in words]:
         case [int(value)]:
             return Fraction(value)
         case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
@@ -122,20 +131,9 @@ def _is_unit_word(word: str, before: str) -> bool:
     name = word.lower()
     if re.fullmatch(r"\^\{?[23]\}?", word):
         return len(before) > 1 and before.lower().removesuffix("s").removesuffix("e") in _UNITS
-    if name in _OPERATOR_WORDS or name in SCALES or name in NUMBER_WORDS or not _UNIT_WORD.fullmatch(word):
+    numeric = _OPERATOR_WORD.fullmatch(name) or name.removesuffix("s") in SCALES or name in NUMBER_WORDS
+    if numeric or not _UNIT_WORD.fullmatch(word):
         return False
     letters = word.partition("^")[0]
     # One or two letters are more often variables: "2 x", "3 ab".
     return len(letters) > 2 or letters.lower() in _UNITS or letters in ("C", "F") and "circ" in before
-
-
-def _unit_name(unit: str) -> str:
-    names = []
-    for word in re.findall(r"%|_\d+|[^\W\d_]+|\^\{?\d", re.sub(r"(?i)\b([ap])\.m\b", r"\1m", unit).lower()):
-        if word.startswith("_"):
-            names.append(word)
-        elif word in ("square", "sq", "cubic") or word.startswith("^"):
-            names.append("^3" if word.endswith(("cubic", "3")) else "^2")
-        elif name := _UNITS.get(word) or _UNITS.get(word.removesuffix("s")):
-            names.append(name)
-    return " ".join(sorted(names))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from moot.answers.json_values import json_key
 from moot.answers.notation import trimmed, undecorated
-from moot.answers.quantities import read_number, split_unit
+from moot.answers.quantities import name_unit, read_number, split_unit
 
 MAX_ANSWER_LENGTH = 2000
 _MAX_NESTING = 8
@@ -21,6 +21,8 @@ _COMMAND = re.compile(r"\\(?:begin|end|operatorname|mathbb) ?\{[^{}]*\}|\\[a-zA-
 _WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2}(?: [^\W\d_]{2}| \d|'[a-z])|[^\x00-\x7f\u0370-\u03ff]")
 _NAME = re.compile(r"(?:(?<=[a-zA-Z])\([-\d, ]+\)|[a-zA-Z\\ +,'{}()]|_\{?\w+)++|\\(?:max|min|sum|lim).*")
 _CLOCK = re.compile(r"\d+(?::\d+)+|\d+(?:[-/.]\d+){2,}|\d+-\d+")
+# "H2O" and "3 R 2" are not products, so their parts cannot change places.
+_CODE = re.compile(r"(?<![_^])[A-Z] ?\d++(?! ?\^)")
 _LIST_PIECE = re.compile(r"[(\[{]|[)\]}]|,(?: ?and )?| and | or ")
 _BRACKETED = re.compile(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])")
 
@@ -33,6 +35,8 @@ class Reading:
     source: str = ""
     """LaTeX for the algebra, without the unit."""
     unit: str = ""
+    nouns: frozenset[str] = frozenset()
+    """What it counts, or a unit that is not known by name."""
     subject: str = ""
     """What the value is assigned to: the "x" of "x = 5"."""
     number: Fraction | None = None
@@ -51,7 +55,8 @@ class Reading:
         if self.kind == "list":
             keys = [item.key for item in self.items]
             value = value[:1] + ",".join(keys if self.ordered else sorted(keys)) + value[1:]
-        return (f"{self.subject}=" if self.subject else "") + value + (f" [{self.unit}]" if self.unit else "")
+        label = " ".join([self.unit, *sorted(self.nouns)]).strip()
+        return (f"{self.subject}=" if self.subject else "") + value + (f" [{label}]" if label else "")
 
 
 def read(answer: str) -> Reading:
@@ -91,16 +96,17 @@ def _read(text: str, depth: int) -> Reading:
         return Reading("words", initial[1].lower(), unit=initial[2].casefold())
     if depth and (reading := _list(text, depth) or _assignment(text, depth)):
         return reading
-    value, unit = split_unit(text)
+    value, label = split_unit(text)
+    unit, nouns = name_unit(label)
     if (number := read_number(value)) is not None:
-        return replace(_number(number), unit=unit)
+        return replace(_number(number), unit=unit, nouns=nouns)
     if _CLOCK.fullmatch(value):
-        return Reading("words", value, unit=unit)
+        return Reading("words", value, unit=unit, nouns=nouns)
     if has_words(value) or text.isalpha():
         spoken = re.sub(r"^the ", "", text.casefold().rstrip("!"))
         return Reading("words", spoken, text if text.isalpha() and len(text) <= 3 else "")
     value = _FUNCTIONS.sub(r"\\\1", value)
-    return Reading("formula", _compact(value), value, unit)
+    return Reading("formula", _compact(value), "" if _CODE.search(value) else value, unit, nouns)
 
 
 def _number(number: Fraction) -> Reading:
