@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from moot.core.errors import GenerationError, InputError
 from moot.core.sampling_params import SamplingParams
 from moot.grammar import compiler
+from moot.grammar.constraint import PROBED_STRETCH
 from moot.grammar.factory import GuideFactory
 from moot.grammar.guide import Guide
 from tests.grammar.schemas import SCHEMAS, STRING, record
@@ -97,6 +98,30 @@ def test_a_grammar_that_forces_text_for_ever_does_so_in_runs(grammar):
     guide = tiny.write(tiny.guide({"grammar": grammar}), "x")
     assert set(tiny.text(guide.forced_tokens())) == {"a"}
     assert tiny.walk(guide, seed=0) is None
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "a{1000000000}"},
+        {"regex": "((a{1000}){1000}){1000}"},
+        {"regex": "a{1000}{1000}{1000}"},
+        {"json": {"type": "string", "pattern": "^a{1000000000}$"}},
+        {"json": {"type": "array", "items": {"const": 1}, "minItems": 100_000}},
+        {"grammar": "start: /a{1000000000}/"},
+    ],
+)
+def test_a_huge_repeat_is_forced_a_stretch_at_a_time(constraint):
+    guide = tiny.guide(constraint)
+    for _ in range(2):
+        count = 0
+        while forced := guide.forced_tokens():
+            count += len(forced)
+            assert count < PROBED_STRETCH
+            for token in forced:
+                guide.advance(token)
+        assert count == PROBED_STRETCH - 1
+        guide.advance(tiny.allowed(guide)[0])
 
 
 def test_long_forced_text_comes_in_runs():

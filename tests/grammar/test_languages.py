@@ -94,6 +94,18 @@ def test_whitespace_is_bounded(options, good, bad):
     assert not tiny.accepts({"json_object": True, **options}, bad)
 
 
+def test_a_whitespace_pattern_cannot_make_invalid_json():
+    def takes(pattern, text):
+        return tiny.accepts({"json_object": True, "whitespace_pattern": pattern}, text)
+
+    for pattern in (r"\s*", r"[\s\n]{0,4}"):
+        assert [takes(pattern, f'{{"a":{space}1}}') for space in " \n\f\xa0"] == [True, True, False, False]
+    assert takes("", '{"a":1}') and not takes("", '{"a": 1}')
+    for pattern in ("x+", ".?", "[^a]", "[ -a]", "[ *]"):
+        with pytest.raises(ValueError, match="whitespace_pattern"):
+            takes(pattern, "{}")
+
+
 def test_disable_additional_properties_reaches_nested_objects():
     schema = {"properties": {"properties": {"properties": {"a": INTEGER}}}}
     closed = {"json": schema, "disable_additional_properties": True}
@@ -154,7 +166,7 @@ UNENFORCEABLE = {
     "minProperties": 2,
     "format": "postcode",
     "const": 2**53 + 1,
-    "enum": [[2**70]],
+    "enum": [[1e21]],
     "minimum": 1e30,
 }
 PLACES = [

@@ -7,9 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from moot import LLM, SamplingParams, StructuredOutputsParams
+from moot import LLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
 from moot.core.errors import InputError
+from moot.core.sampling_params import RepetitionDetectionParams
 from moot.core.seeds import child_seed
+from moot.logits_processors import LogitsProcessor
 from tests.engines import open_engine, request, run
 from tests.sampling.harness import EOS, expected_token, process
 
@@ -130,7 +132,7 @@ def test_a_bad_word_never_appears_however_it_is_spelled(engine, word):
     tokenizer = engine.tokenizer
     letters = set(f" {word}z".encode())
     pieces = [t for t in range(3, 320) if set(tokenizer.token_bytes(t)) <= letters]
-    settings = {"allowed_token_ids": pieces, "temperature": 50, "max_tokens": 60, "n": 16, "seed": 0}
+    settings = {"allowed_token_ids": pieces, "temperature": 2, "max_tokens": 60, "n": 16, "seed": 0}
     free, banned = run(engine, request(PROMPT, **settings), request(PROMPT, bad_words=[word], **settings))
     assert any(word in each.text for each in free.outputs)
     assert not any(word in each.text or each.finish_reason != "length" for each in banned.outputs)
@@ -246,7 +248,7 @@ def llm(tiny_model):
 
 WRONG = {
     "n": [0, 1.5, 10**6],
-    "temperature": [-1, math.nan, math.inf, "hot", None],
+    "temperature": [-1, 2.01, math.nan, math.inf, "hot", None],
     "top_k": [0.01, -2, math.nan, math.inf],
     "top_p": [0, 1.01, math.nan],
     "min_p": [-0.1, 1.1, math.nan],
@@ -261,11 +263,21 @@ WRONG = {
     "confidence_top_k": [0],
     "stop": [[""], [5]],
     "bad_words": [[""], [[5]], ["x"] * 2 + [str(i) for i in range(200)]],
-    "stop_token_ids": [[VOCAB], [-1], [2**40], [0.5], list(range(200))],
+    "stop_token_ids": [[VOCAB], [-1], [2**40], [0.5], "12", list(range(200))],
     "allowed_token_ids": [[], [VOCAB], [-1], [2**70], [5] * 2000],
     "logit_bias": [{VOCAB: 1}, {-1: 1}, {5: math.nan}, {5: math.inf}, {"five": 1}, [5]],
     "thinking_token_budget": [-2, True, 1.0],
     "extra_args": [[1]],
+    "flat_logprobs": [True],
+    "logprob_token_ids": [[5], np.arange(3)],
+    "prompt_logprob_token_ids": [[[5]]],
+    "prompt_logprob_start": [1],
+    "skip_reading_prefix_cache": [True],
+    "trace_decode_token_ids": [[5]],
+    "routed_experts_prompt_start": [1],
+    "watermarking": [True],
+    "logits_processors": [[print]],
+    "truncate_prompt_tokens": [5],
 }
 
 
@@ -277,6 +289,45 @@ def test_a_wrong_value_is_refused_by_name_and_the_engine_goes_on(llm, name, valu
         llm.generate(["a", "b"], [SamplingParams(), params], use_tqdm=False)
     (output,) = llm.generate("a", SamplingParams(max_tokens=1, allowed_token_ids=[5]), use_tqdm=False)
     assert output.outputs[0].token_ids == [5]
+
+
+def test_what_is_unsupported_may_be_stated_as_off(engine):
+    off = {"flat_logprobs": False, "logprob_token_ids": None, "skip_reading_prefix_cache": False}
+    assert sample(engine, seed=1, skip_clone=True, **off) == sample(engine, seed=1)
+    assert BeamSearchParams(2, 3, allowed_token_ids=None) == BeamSearchParams(2, 3)
+    with pytest.raises(ValueError, match="allowed_token_ids"):
+        BeamSearchParams(2, 3, allowed_token_ids=[5])
+
+
+def test_fields_may_be_given_by_position():
+    assert SamplingParams(2, 0.5) == SamplingParams(n=2, presence_penalty=0.5)
+    assert BeamSearchParams(2, 3, True) == BeamSearchParams(beam_width=2, max_tokens=3, ignore_eos=True)
+    assert RepetitionDetectionParams(4, 1, 3).min_count == 3
+    with pytest.raises(TypeError, match="too many values for n"):
+        SamplingParams(2, n=3)
+
+
+def test_a_bias_of_minus_infinity_bans_a_token(engine):
+    assert set(sample(engine, allowed_token_ids=[5, 6], logit_bias={5: -math.inf}).token_ids) == {6}
+
+
+def test_processors_can_read_the_ids_that_vllm_adds(tiny_model):
+    seen = []
+
+    class Reader(LogitsProcessor):
+        @classmethod
+        def validate_params(cls, params):
+            seen.append((params.all_stop_token_ids, params.eos_token_id, params.bad_words_token_ids))
+
+        def add_request(self, slot, params):
+            self.validate_params(params.clone().replace(top_k=3))
+
+        def apply(self, logits, ctx):
+            return logits
+
+    engine = open_engine(tiny_model, logits_processors=[Reader])
+    sample(engine, stop_token_ids=[9], bad_words=["hello"], max_tokens=1)
+    assert seen == [({9}, None, None), ({9, EOS}, EOS, engine.tokenizer.spellings("hello"))]
 
 
 def test_numpy_values_are_taken(engine):

@@ -1,11 +1,20 @@
 """vLLM's `SamplingParams` and `BeamSearchParams`."""
 
 import copy
+import math
 import warnings
 from enum import Enum, IntEnum
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from moot.core.structured_params import StructuredOutputsParams
 
@@ -15,9 +24,22 @@ MAX_STOP_IDS = 128
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 128
 MIN_TEMPERATURE = 0.01
+MAX_TEMPERATURE = 2
 
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
+Bias = Annotated[float, Field(allow_inf_nan=True, lt=math.inf)]  # -inf bans a token; NaN fails the bound.
+
+
+def _unsupported(advice: str) -> AfterValidator:
+    """For a field of vLLM's that Moot lacks: it may be stated only as off."""
+
+    def check(value: Any) -> Any:
+        if value is not None and not (isinstance(value, int) and value == 0):
+            raise ValueError(f"it is not supported; {advice}")
+        return value
+
+    return AfterValidator(check)
 
 
 class RequestOutputKind(Enum):
@@ -34,6 +56,15 @@ class SamplingType(IntEnum):
 
 class _Params(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    def __init__(self, *leading: Any, **fields: Any) -> None:
+        """As in vLLM, the first fields may be given by position."""
+        if leading:
+            names = list(type(self).model_fields)[: len(leading)]
+            if len(names) < len(leading) or not fields.keys().isdisjoint(names):
+                raise TypeError(f"{type(self).__name__} got too many values for {', '.join(names)}")
+            fields |= zip(names, leading, strict=True)
+        super().__init__(**fields)
 
 
 class RepetitionDetectionParams(_Params):
@@ -59,7 +90,7 @@ class SamplingParams(_Params):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0)
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
@@ -78,7 +109,7 @@ class SamplingParams(_Params):
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     stream_interval: int | None = Field(None, ge=1)
     structured_outputs: StructuredOutputsParams | None = None
-    logit_bias: dict[TokenId, float] | None = Field(None, max_length=MAX_LISTED_IDS)
+    logit_bias: dict[TokenId, Bias] | None = Field(None, max_length=MAX_LISTED_IDS)
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=MAX_LISTED_IDS)
     bad_words: list[Phrase] = Field([], max_length=MAX_BAD_WORDS)
     extra_args: dict[str, Any] | None = None
@@ -88,13 +119,25 @@ class SamplingParams(_Params):
     """Report each token's confidence: minus the mean of this many top log-probabilities."""
     return_context_logits: bool = False
     return_generation_logits: bool = False
+    skip_clone: bool = False
+    """vLLM's leave to use this object without copying it. Moot copies it all the same."""
+    flat_logprobs: Annotated[bool, _unsupported("log-probabilities come as a list of dicts")] = False
+    logprob_token_ids: Annotated[Any, _unsupported("logprobs=-1 scores every token")] = None
+    prompt_logprob_token_ids: Annotated[Any, _unsupported("prompt_logprobs=-1 scores every token")] = None
+    prompt_logprob_start: Annotated[int | None, _unsupported("the whole prompt is scored")] = None
+    skip_reading_prefix_cache: Annotated[bool | None, _unsupported("scored prompts skip it anyway")] = None
+    trace_decode_token_ids: Annotated[Any, _unsupported("score the tokens with prompt_logprobs")] = None
+    routed_experts_prompt_start: Annotated[int, _unsupported("routing is not reported")] = 0
+    watermarking: Annotated[Any, _unsupported("use a logits processor")] = None
+    logits_processors: Annotated[Any, _unsupported("pass them to LLM(logits_processors=...)")] = None
+    truncate_prompt_tokens: Annotated[Any, _unsupported("cut the prompt's token ids")] = None
 
-    def __init__(self, n: int = 1, **fields: Any) -> None:
+    def __init__(self, *leading: Any, **fields: Any) -> None:
         if (older := fields.pop("guided_decoding", None)) is not None:
             if fields.get("structured_outputs") is not None:
                 raise ValueError("give structured_outputs or guided_decoding, not both")
             fields["structured_outputs"] = older
-        super().__init__(n=n, **fields)
+        super().__init__(*leading, **fields)
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -126,10 +169,26 @@ class SamplingParams(_Params):
             return SamplingType.GREEDY
         return SamplingType.RANDOM if self.seed is None else SamplingType.RANDOM_SEED
 
+    @property
+    def all_stop_token_ids(self) -> set[int]:
+        """On the copy that a logits processor gets with a sample, this has the model's end ids too."""
+        return set(self.stop_token_ids)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """Known only on the copy that a logits processor gets with a sample."""
+        return None
+
+    @property
+    def bad_words_token_ids(self) -> list[list[int]] | None:
+        """Known only on the copy that a logits processor gets with a sample."""
+        return None
+
     @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [] if value is None else [value] if isinstance(value, str) else value
+    def _as_list(cls, value: Any, field: ValidationInfo) -> Any:
+        one_phrase = isinstance(value, str) and field.field_name != "stop_token_ids"
+        return [] if value is None else [value] if one_phrase else value
 
     @field_validator("stop", "stop_token_ids", "bad_words")
     @classmethod
@@ -169,6 +228,7 @@ class BeamSearchParams(_Params):
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
+    allowed_token_ids: Annotated[Any, _unsupported("limit beams with structured_outputs")] = None
 
-    def __init__(self, beam_width: int, max_tokens: int, **fields: Any) -> None:
-        super().__init__(beam_width=beam_width, max_tokens=max_tokens, **fields)
+    def __init__(self, *leading: Any, **fields: Any) -> None:
+        super().__init__(*leading, **fields)  # Stated, so that type checkers allow positions.

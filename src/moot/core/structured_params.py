@@ -1,5 +1,6 @@
 """vLLM's `StructuredOutputsParams`: the constraint on a request's output."""
 
+import re
 from json import dumps, loads
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,9 @@ from pydantic.dataclasses import dataclass
 MAX_CONSTRAINT_LENGTH = 1_000_000
 MAX_SCHEMA_DEPTH = 64
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+_SPACE = r"(?:[ \t\n\r]|\\[ tnrs]|\\(?:x|u00)(?:20|0[9aAdD]))"
+_WHITESPACE_PATTERN = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|?*+]|\{{\d+,?\d*\}})*+")
 
 # A length limit also makes pydantic refuse lone surrogates.
 _Text = Annotated[str, Field(max_length=MAX_CONSTRAINT_LENGTH)]
@@ -81,6 +85,8 @@ class StructuredOutputsParams:
             for option in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
                 if getattr(self, option):
                     raise ValueError(f"{option} applies to json and json_object, not to {given[0]}")
+        if self.whitespace_pattern and not _WHITESPACE_PATTERN.fullmatch(self.whitespace_pattern):
+            raise ValueError("whitespace_pattern may name only spaces, \\t, \\n, \\r and \\s")
         if self.disable_any_whitespace and self.whitespace_pattern:
             raise ValueError("give disable_any_whitespace or whitespace_pattern, not both")
         return self

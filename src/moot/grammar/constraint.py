@@ -10,6 +10,9 @@ import numpy as np
 from moot.core.errors import GenerationError
 from moot.grammar.compiler import Compiler, brief
 
+PROBED_STRETCH = 128
+"""A probe costs a mask a byte, so one token in this many is drawn, and other requests get their step."""
+
 
 def allow(row: np.ndarray, token: int) -> None:
     row.view(np.uint8)[token >> 3] |= 1 << (token & 7)
@@ -81,7 +84,9 @@ class Constraint:
         if self._accepting:
             return []
         if self.grammar.probed:
-            forced = self.grammar.compiler.vocabulary.probe_forced(self._matcher, self._bitmask())
+            room = PROBED_STRETCH - 1 - len(self._tokens) % PROBED_STRETCH
+            vocabulary = self.grammar.compiler.vocabulary
+            forced = vocabulary.probe_forced(self._matcher, self._bitmask())[:room] if room else []
         else:
             forced = self._matcher.compute_ff_tokens()
         return forced if self._end_ids.isdisjoint(forced) else self._before_end(forced)

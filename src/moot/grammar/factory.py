@@ -8,7 +8,7 @@ from moot.core.structured_params import StructuredOutputsParams
 from moot.grammar.compiler import Compiler
 from moot.grammar.constraint import Constraint, Grammar
 from moot.grammar.guide import Guide, Phase, Stretch
-from moot.grammar.source import lark_source
+from moot.grammar.source import NO_FORCING, lark_source, may_force_much
 from moot.text.tokenizer import Tokenizer
 
 
@@ -47,8 +47,11 @@ class GuideFactory:
             raise InputError(f"stop token {max(end_ids)} is outside the vocabulary of {compiler.vocab_size}")
         # When other settings ban tokens, the model needs the choice of another way to write forced text.
         bans_text = params.bad_words or params.allowed_token_ids or not end_ids <= compiler.control_ids
-        probed = structure.grammar is not None and not bans_text
-        source = lark_source(structure, forcing=not (bans_text or probed))
+        source = lark_source(structure)
+        # llguidance's own search for forced text does not stop before the text does.
+        probed = not bans_text and (structure.grammar is not None or may_force_much(source))
+        if bans_text or probed:
+            source += NO_FORCING
         return Constraint(Grammar(compiler, source, end_ids, probed))
 
     def _first_stretch(self, prompt: Sequence[int], expects_thought: bool) -> Stretch:

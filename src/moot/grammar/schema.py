@@ -82,16 +82,14 @@ def _refuse_unenforced(node: Schema) -> None:
             "property beyond the required ones, because a key could be repeated"
         )
     for keyword in ("const", "enum"):
-        if _holds_huge_integer(node.get(keyword)):
-            raise InputError(
-                f"the JSON Schema keyword {keyword} cannot be enforced with an integer past 2**53"
-            )
+        if _holds_huge_number(node.get(keyword)):
+            raise InputError(f"the JSON Schema keyword {keyword} cannot be enforced with a number past 2**53")
 
 
-def _holds_huge_integer(value: Any) -> bool:
+def _holds_huge_number(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_holds_huge_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > LARGEST_NUMBER
+        return any(map(_holds_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > LARGEST_NUMBER
 
 
 def _restate_draft4_bounds(node: Schema) -> None:

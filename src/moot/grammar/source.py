@@ -11,6 +11,7 @@ from moot.core.structured_params import StructuredOutputsParams
 from moot.grammar.schema import enforceable_schema
 
 MAX_RULES = 1000
+_LONGEST_SAFE_RUN = 4096
 
 _LARK_RULE = re.compile(r"^[ \t]*[?!]*\w", re.MULTILINE)
 # Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
@@ -18,10 +19,13 @@ _INLINE_SCHEMA = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])*
 _CONTROL_CHARACTER = re.compile(r"\\(u00|x)([01]|7[fF])|\\[xu]\{|\\[av]|\\p\{?C|:cntrl:")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TEMPERATURE_OPTION = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\btemperature[ \t]*=", re.MULTILINE)
+_LEAST_COUNT = re.compile(r'(?:(?P<outer>[)}]\{|"minItems":)|\{|"minLength":) *(?P<count>\d{1,9})')
+
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
+"""Without this, llguidance finds the text that must come next, and allows one tokenization of it."""
 
 
-def lark_source(constraint: StructuredOutputsParams, *, forcing: bool) -> str:
-    """With `forcing`, llguidance finds the text that must come next, and allows one tokenization of it."""
+def lark_source(constraint: StructuredOutputsParams) -> str:
     if constraint.regex is not None:
         # Left as Unicode, \d would let a model write digits of any script.
         source = f"start: /{regex_to_lark(constraint.regex, 'dws')}/" if constraint.regex else 'start: ""'
@@ -32,7 +36,23 @@ def lark_source(constraint: StructuredOutputsParams, *, forcing: bool) -> str:
         source = _from_grammar(constraint.grammar.removeprefix("\ufeff"))
     else:
         source = "start: " + _from_schema(constraint)
-    return source if forcing else source + '\n%llguidance {"no_forcing": true}'
+    return source
+
+
+def may_force_much(source: str) -> bool:
+    """Whether counted repeats, as in `a{1000000}`, could force far more text than the source itself holds.
+
+    It errs toward yes, by taking every repeated group to lie inside every other.
+    """
+    inner = outer = 1
+    for match in _LEAST_COUNT.finditer(source):
+        if match["outer"]:
+            outer *= max(1, int(match["count"]))
+        else:
+            inner = max(inner, int(match["count"]))
+        if inner * outer > _LONGEST_SAFE_RUN:
+            return True
+    return False
 
 
 def _from_grammar(grammar: str) -> str:
@@ -71,10 +91,11 @@ def _from_schema(constraint: StructuredOutputsParams) -> str:
     schema = enforceable_schema(schema, closed=constraint.disable_additional_properties)
     layout: dict[str, object]
     if constraint.whitespace_pattern:
-        layout = {"whitespace_pattern": constraint.whitespace_pattern}
+        # Unicode has more kinds of space than JSON allows.
+        layout = {"whitespace_pattern": constraint.whitespace_pattern.replace(r"\s", r"[ \t\n\r]")}
     else:
         # Fixed whitespace leaves the model no choice between values, so that stretch needs no decode steps.
-        space = "" if constraint.disable_any_whitespace else " "
+        space = "" if constraint.disable_any_whitespace or constraint.whitespace_pattern == "" else " "
         layout = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
     # With \u escapes, an extra key could spell a listed one, and so dodge that key's schema. Without them,
     # llguidance drops a control character that the schema asks for.

@@ -100,6 +100,6 @@ class MinTokensLogitsProcessor(LogitsProcessor):
 
     @staticmethod
     def _minimum(params: SamplingParams, _: list[int] | None, output_ids: list[int]) -> _Minimum | None:
-        # Only an engine knows the model's end ids.
-        stop_ids = getattr(params, "all_stop_token_ids", params.stop_token_ids)
-        return _Minimum(params.min_tokens, output_ids, set(stop_ids)) if params.min_tokens else None
+        return (
+            _Minimum(params.min_tokens, output_ids, params.all_stop_token_ids) if params.min_tokens else None
+        )

@@ -1,7 +1,7 @@
 """Each slot's penalties and lists of token ids, as the fused sampler reads them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -27,7 +27,8 @@ class TokenRules:
     """Every id that ends the sample."""
     held_back_ids: tuple[int, ...]
     """The ids that `min_tokens` masks: as in vLLM, the end ids too when they are ignored."""
-    bad_tokens: np.ndarray
+    bad_tokens: np.ndarray = field(compare=False)
+    """The banned spellings end to end, each with its last token's bits inverted."""
     eos_token_id: int | None = None
 
     @classmethod
@@ -51,6 +52,10 @@ class TokenRules:
         stops = frozenset(params.stop_token_ids if params.ignore_eos else ends)
         eos = None if params.ignore_eos else next(iter(eos_token_ids), None)
         return cls(prompt_length, stops, ends[:MAX_LISTED_IDS], np.array(bad, np.int32), eos)
+
+    def bad_spellings(self) -> list[list[int]]:
+        words = np.split(self.bad_tokens, np.flatnonzero(self.bad_tokens < 0) + 1)[:-1]
+        return [[*word[:-1].tolist(), ~int(word[-1])] for word in words]
 
 
 class RuleTables:

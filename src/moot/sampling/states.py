@@ -29,7 +29,7 @@ class SamplingStates:
         params, size = sampling_params, self.vocab_size
         if seed is None:
             seed = random_seed() if params.seed is None else params.seed
-        self.temperature.np[req_idx] = min(params.temperature, 1e30)
+        self.temperature.np[req_idx] = params.temperature
         self.top_k.np[req_idx] = params.top_k if 0 < params.top_k < size else size
         self.top_p.np[req_idx] = max(params.top_p, 1e-30)
         self.min_p.np[req_idx] = params.min_p

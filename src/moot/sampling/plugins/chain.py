@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,14 +64,7 @@ class PluginChain:
     def admit(
         self, slot: int, params: SamplingParams, seed: int, rules: TokenRules, tokens: list[int]
     ) -> None:
-        own: dict[str, Any] = {
-            "n": 1,
-            "seed": None if params.seed is None else seed,
-            "all_stop_token_ids": set(rules.held_back_ids),
-            "eos_token_id": rules.eos_token_id,
-        }
-        sample_params = SampleParams.model_construct(params.model_fields_set, **vars(params) | own)
-        self._seats[slot] = Seat(slot, sample_params, rules.prompt_length, tokens)
+        self._seats[slot] = Seat(slot, SampleParams.of(params, seed, rules), rules.prompt_length, tokens)
 
     def release(self, slot: int) -> None:
         self._seats.pop(slot, None)  # A sample can be preempted in the very step that seats it.

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moot.core.sampling_params import SamplingParams
 from moot.kernels.table import Table
+from moot.sampling.rules import TokenRules
 
 State = TypeVar("State")
 
@@ -160,8 +161,31 @@ class VllmConfig:
 class SampleParams(SamplingParams):
     """One sample's parameters, with the ids that vLLM's engine adds to them."""
 
-    all_stop_token_ids: set[int] = set()
-    eos_token_id: int | None = None
+    _rules: TokenRules
+
+    @classmethod
+    def of(cls, params: SamplingParams, seed: int, rules: TokenRules) -> "SampleParams":
+        own: dict[str, Any] = {"n": 1, "seed": None if params.seed is None else seed}
+        sample = cls.model_construct(params.model_fields_set, **vars(params) | own)
+        sample._rules = rules
+        return sample
+
+    def replace(self, **changes: Any) -> Self:
+        changed = super().replace(**changes)
+        changed._rules = self._rules
+        return changed
+
+    @property
+    def all_stop_token_ids(self) -> set[int]:
+        return set(self._rules.held_back_ids)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._rules.eos_token_id
+
+    @property
+    def bad_words_token_ids(self) -> list[list[int]] | None:
+        return self._rules.bad_spellings() or None
 
 
 def checked_logits(result: object, shape: torch.Size) -> Tensor:
