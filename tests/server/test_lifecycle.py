@@ -11,7 +11,7 @@ import pytest
 
 from moot.cli import main
 from moot.server import generation
-from tests.server.harness import eventually
+from tests.server.harness import RecitingEngine, eventually, serving
 
 
 def post_and_keep_open(url, fields):
@@ -64,6 +64,18 @@ def test_health_fails_when_the_engine_has_died(reciting):
     server.engine.close()
     assert server.http.get("/health").status_code == 503
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_a_reply_that_outlasts_the_drain_ends_with_an_error():
+    engine = RecitingEngine(lambda request: "hello")
+    engine.gate.clear()
+    with serving(engine) as server:
+        connections = [post_and_keep_open(server.url, {"stream": stream}) for stream in (False, True)]
+        eventually(lambda: len(engine.running) == 2)
+    for connection in connections:
+        with connection, connection.makefile() as reply:
+            assert any("shut down" in line for line in reply)
+    eventually(lambda: not engine.running)
 
 
 def test_sigterm_lets_a_stream_finish(tiny_model):

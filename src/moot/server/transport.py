@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -19,6 +19,7 @@ Events = AsyncGenerator[list[Json], None]
 Reply = Json | Events
 
 _UTF8_MARK = b"\xef\xbb\xbf"
+_DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -79,22 +80,36 @@ class JobEndpoint:
         except ApiError as error:
             await error_response(error)(scope, receive, send)
             return
-        async with asyncio.TaskGroup() as tasks:
-            answering = tasks.create_task(self._answer(body, scope, receive, send))
-            watching = tasks.create_task(_disconnection(receive))
-            answering.add_done_callback(lambda _: watching.cancel())
-            watching.add_done_callback(lambda _: answering.cancel())
+        streaming = asyncio.Event()
 
-    async def _answer(self, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            try:
+                async with self._job(body) as reply:
+                    if isinstance(reply, dict):
+                        await json_response(reply)(scope, receive, send)
+                    else:
+                        streaming.set()
+                        await _send_events(reply, send)
+            except Exception as error:
+                await fail(error)
+
+        async def fail(error: Exception) -> None:
+            if streaming.is_set():
+                await send(
+                    {"type": "http.response.body", "body": _event(as_api_error(error).to_json()) + _DONE}
+                )
+            else:
+                await error_response(error)(scope, receive, send)
+
         try:
-            async with self._job(body) as reply:
-                if not isinstance(reply, dict):
-                    await _send_events(reply, send)
-                    return
-                response = json_response(reply)
-        except Exception as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            async with asyncio.TaskGroup() as tasks:
+                answering, watching = tasks.create_task(answer()), tasks.create_task(_disconnection(receive))
+                answering.add_done_callback(lambda _: watching.cancel())
+                watching.add_done_callback(lambda _: answering.cancel())
+        except asyncio.CancelledError:  # The server has drained for as long as it may.
+            with suppress(TimeoutError, asyncio.CancelledError):
+                async with asyncio.timeout(1):
+                    await fail(ApiError(503, "the server shut down before the reply was complete"))
 
 
 async def _disconnection(receive: Receive) -> None:
@@ -104,15 +119,11 @@ async def _disconnection(receive: Receive) -> None:
 
 async def _send_events(events: Events, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    ending = b"data: [DONE]\n\n"
-    try:
-        async with aclosing(events):
-            async for batch in events:
-                data = b"".join(map(_event, batch)) or b": keep-alive\n\n"
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-    except Exception as error:
-        ending = _event(as_api_error(error).to_json()) + ending
-    await send({"type": "http.response.body", "body": ending})
+    async with aclosing(events):
+        async for batch in events:
+            data = b"".join(map(_event, batch)) or b": keep-alive\n\n"
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+    await send({"type": "http.response.body", "body": _DONE})
 
 
 def _event(content: Json) -> bytes:
