@@ -124,8 +124,9 @@ def test_a_higher_max_samples_tops_up(bench, server):
 def test_topping_up_leaves_decided_votes_alone(bench, server):
     bench.write([("1 + 2", 3)])
     bench("--max-samples", 8)
+    decided = bench.results()
     assert bench("--max-samples", 16)["tokens"] == 3 * TOKENS
-    assert len(server.asked) == 3
+    assert (len(server.asked), bench.results()) == (3, decided)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,7 @@ def test_topping_up_leaves_decided_votes_alone(bench, server):
         ("--model", "other"),
         ("--strategy", "beta"),
         ("--total-budget", 900),
+        ("--logits-processors", "mine:Bias"),
     ],
 )
 def test_other_changed_settings_are_refused(bench, change):

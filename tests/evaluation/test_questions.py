@@ -174,3 +174,23 @@ fragments = st.sampled_from(
 def test_any_bytes_give_questions_or_an_input_error(read, content, start):
     with suppress(InputError):
         assert read(start[0], start[1] + content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "gold"),
+    [
+        ("title.csv", "Questions\n\nQuestion\n1 + 1\n", None),
+        ("padded.csv", "Questions;\nProblem;\n1 + 1;\n", None),
+        ("table.md", "| Question | Answer |\n|---|--:|\n| 1 + 1 | 2 |\n", "2"),
+        ("worked.jsonl", '{"problem": "1 + 1", "solution": "Add 1 to 1. The answer is 2."}', "2"),
+    ],
+)
+def test_titles_rules_and_working_are_not_data(tmp_path, name, content, gold):
+    (tmp_path / name).write_text(content)
+    assert [(q.text, q.gold) for q in QuestionFile(tmp_path / name)] == [("1 + 1", gold)]
+
+
+def test_a_file_without_a_usable_question_names_the_cause(tmp_path):
+    (tmp_path / "columns.json").write_text('{"question": {"0": "1 + 1"}}')
+    with pytest.raises(InputError, match="line 1: the question is not text"):
+        list(QuestionFile(tmp_path / "columns.json"))

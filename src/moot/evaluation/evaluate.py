@@ -136,6 +136,9 @@ class Evaluation:
         result = await llm.vote(
             question.text, options, pool=self._pool, held=earlier.samples if earlier else ()
         )
+        if earlier is not None:  # The new samples ran after the held ones, which bring no clock.
+            result.steps += earlier.steps
+            result.prompt_tokens = earlier.prompt_tokens
         self._failures.clear()
         self._answered = True
         return result

@@ -32,6 +32,9 @@ ANSWER_COLUMNS = (
 ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "uid")
 
 _ROWS_TO_FIND_THE_COLUMN = 50
+_STATES_ITS_ANSWER = re.compile(
+    r"\\boxed|\\fbox|(?i:\bthe (?:final )?answer is\b|^\W*(?:final )?answer\W*:)", re.M
+)
 _COMMA_DECIMAL = re.compile(r"[-−+]?[$€£]? ?(?:\d{1,3}(?:[. \u00a0\u202f]\d{3})+|\d+)(?:,\d+)? ?[%$€£]?")
 _COMMA_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
 
@@ -58,7 +61,7 @@ class QuestionFile:
     limit: int | None = None
 
     def __iter__(self) -> Iterator[Question]:
-        first, named, asked, answered = None, False, False, False
+        first, named, asked, answered, cause = None, False, False, False, ""
         for index, row in enumerate(islice(self._rows(), self.limit)):
             if index == MAX_QUESTIONS:
                 raise InputError(f"{self.path} has more than {MAX_QUESTIONS:,} questions")
@@ -69,13 +72,14 @@ class QuestionFile:
                 break
             question = self._question(index, row, fields or {})
             asked |= question.problem is None
+            cause = cause or f" ({question.problem})"
             answered |= _column(fields or {}, self._answer_names) is not None
             yield question
         if first and not named:
             found = ", ".join(first.value)[:200] if isinstance(first.value, dict) else "none"
             raise InputError(f"{self.path}, line {first.line}: no field with {self._wanted}; it has: {found}")
         if not asked:
-            raise InputError(f"{self.path} has no questions")
+            raise InputError(f"{self.path} has no questions{cause}")
         if self.answer_column and not answered:
             raise InputError(f"{self.path} has no column named {self.answer_column!r}")
 
@@ -129,7 +133,7 @@ class QuestionFile:
             return None
         if "####" in gold:  # GSM8K: a worked solution, then the answer.
             return gold.rpartition("####")[2].strip() or None
-        if "\\boxed" in gold or "\\fbox" in gold:
+        if _STATES_ITS_ANSWER.search(gold):
             return extract_answer(gold) or gold
         if self.decimal_mark == "point" or not _COMMA_DECIMAL.fullmatch(gold):
             return gold

@@ -20,6 +20,7 @@ _BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip"
 _DELIMITERS = ",\t;|"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _FENCE = re.compile(r"```\w*\s*")
+_MARKDOWN_RULE = re.compile(r"```|[-:]{3,}")
 _JSON_GAP = re.compile(r"(?:[\s,\ufeff]|```\w*)*+")
 
 HeaderScore = Callable[[list[str]], int]
@@ -107,8 +108,11 @@ def _too_long(path: Path, line: int) -> InputError:
 
 def _find_header(head: list[str], score: HeaderScore, *, any_width: bool) -> tuple[int, str] | None:
     """The number of lines above the best header, and its delimiter."""
-    best, best_rank = None, (0, 0)
+    best, best_rank, previous = None, (0, 0, False), -1
     for skipped, line in enumerate("".join(head).split("\n")):
+        # Of two lone names in a row, such as "Questions" and "Question", the first is a title.
+        after_title = best is not None and best[0] == previous and best_rank[1] == 1
+        previous = skipped if line.strip(_DELIMITERS + " ") else previous
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
             width = sum(bool(cell.strip()) for cell in cells)
@@ -117,8 +121,9 @@ def _find_header(head: list[str], score: HeaderScore, *, any_width: bool) -> tup
             if not any_width and points < 2 and (delimiter != "\t" or (width == 1 and skipped)):
                 continue
             # One more cell only counts against a lone title, or a row of data could outrank its header.
-            if points and (rank := (points, min(width, 2))) > best_rank:
-                best, best_rank = (skipped, delimiter), rank
+            rank = (points, min(width, 2), len(cells) > 1)
+            if points and (rank > best_rank or (rank == best_rank and after_title)):
+                best, best_rank, after_title = (skipped, delimiter), rank, False
     return best
 
 
@@ -140,7 +145,7 @@ def _table_rows(path: Path, lines: Iterator[str], skipped: int, delimiter: str) 
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}; "
                     f"put double quotes around text that contains {delimiter!r}"
                 )
-            elif any(cells) and cells != header and cells != ["```"]:
+            elif any(cells) and cells != header and not _MARKDOWN_RULE.fullmatch("".join(cells)):
                 yield Row(line, dict(zip(header, cells, strict=False)), delimiter)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
