@@ -70,6 +70,7 @@ def test_a_dry_run_fetches_no_weights(tiny_model, tmp_path, moot, monkeypatch):
         ("--out OUT", "MODEL"),
         ("MODEL --out MODEL", "not an engine"),
         ("MODEL --out MODEL --dry-run", "not an engine"),
+        ("MODEL --out OUT --logits-processors my:Processor", "--logits-processors"),
         ("MODEL --out OUT --max-batch-size 0", "max_batch_size"),
         ('MODEL --out OUT --build-config {"use_refit":true}', "use_refit"),
         ("MODEL --out OUT --kv-cache-tokens 99999999999999", "kv_cache_tokens"),

@@ -135,3 +135,8 @@ def test_a_trace_has_the_ranges_of_its_verbosity(tiny_model, load, verbosity):
         assert ranges.items() >= (layers | {"moot.attend[90, 72]": 2, "moot.linear[1, 101]": 22}).items()
     else:
         assert ranges == ({} if verbosity == "none" else layers)
+
+
+def test_a_file_name_is_not_a_build_config(tiny_model, load):
+    with pytest.raises(InputError, match=r"build_config .*from_json_file"):
+        load(tiny_model, build_config="config.json")

@@ -209,6 +209,16 @@ def test_an_empty_folder_or_a_link_to_one_is_filled(tiny_model, tmp_path, build)
     assert (tmp_path / "link").is_symlink() and (tmp_path / "empty" / "engine.json").exists()
 
 
+@pytest.mark.parametrize("kind", ["working directory", "mount point"])
+def test_a_folder_that_cannot_be_swapped_is_refused_at_once(tmp_path, build, monkeypatch, kind):
+    if kind == "working directory":
+        monkeypatch.chdir(tmp_path)
+    else:
+        monkeypatch.setattr(type(tmp_path), "is_mount", lambda path: path.samefile(tmp_path))
+    with pytest.raises(InputError, match=kind):
+        build(tmp_path / "no model", tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["file", "checkpoint", "other tool", "notes", "newer"])
 def test_nothing_but_an_engine_is_overwritten(tiny_model, tmp_path, engine, build, kind):
     out = {"file": engine / "config.json", "checkpoint": tmp_path / "model"}.get(kind, engine)

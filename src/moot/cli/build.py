@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from moot.engine.builder import BuildReport
 
 
-@flags("loading", MODEL, ENGINE, defaults={"model": None})
+@flags("loading", MODEL, ENGINE, without=("logits_processors",), defaults={"model": None})
 def build(
     source: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a built engine.")

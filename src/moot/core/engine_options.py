@@ -1,6 +1,6 @@
 """Everything that decides how a model is loaded and run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
@@ -42,7 +42,13 @@ class EngineOptions(BaseModel):
             if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
                 raise InputError(f"{alias} and {name} are one setting, and they disagree")
         fields = {name: given.pop(name) for name in BuildConfig.model_fields if name in given}
-        base = BuildConfig.model_validate(given.pop("build_config", {}))
+        base = given.pop("build_config", {})
+        if not isinstance(base, BuildConfig | Mapping):
+            raise InputError(
+                f"build_config must be a BuildConfig or a dict, not {type(base).__name__}; "
+                "BuildConfig.from_json_file reads a file"
+            )
+        base = BuildConfig.model_validate(base)
         stated = {name: getattr(base, name) for name in base.model_fields_set}
         return cls(build_config=BuildConfig(**stated | fields), **given)
 

@@ -144,6 +144,11 @@ def write_manifest(folder: Path, **fields: Any) -> Manifest:
 
 def require_replaceable(out: Path) -> None:
     """Nothing may be lost but the files of an engine."""
+    if out.is_dir() and (out.samefile(".") or out.resolve().is_mount()):
+        raise InputError(
+            f"a build replaces its whole folder, so {out} cannot be the working directory or a mount point: "
+            f"choose a folder inside it, such as {out / 'engine'}"
+        )
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     if not out.is_dir() or not is_engine(out):
