@@ -11,6 +11,7 @@ from moot.kernels.cuda.backend import CudaBackend
 from moot.kernels.reference.backend import ReferenceBackend
 from tests.engine.test_same_text import ENGINES
 from tests.engines import open_engine, request, run
+from tests.sampling.processors import ByRow
 from tests.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.triton
@@ -38,18 +39,18 @@ def engine_on(monkeypatch):
         ops.close()
 
 
-class EagerBackend(CudaBackend):
-    overlaps = False
-
-    def replay(self, key, launch):
-        return launch()
-
-
 class UnwarmedBackend(CudaBackend):
     """Its graphs are recorded in mid-run."""
 
     def warm_rows(self, batch_sizes):
         return ()
+
+
+class EagerBackend(UnwarmedBackend):
+    overlaps = False
+
+    def replay(self, key, launch):
+        return launch()
 
 
 def texts(outputs):
@@ -98,6 +99,17 @@ def test_grammar_and_scores(make_gpu, engine_on, tiny_model):
     assert outputs[0].outputs[0].text in {"aa", "ab", "ba", "bb"}
     outputs = run(engine, request([9, 4], seed=0, max_tokens=2, logprobs=1))
     assert_scored_as_reference(engine_on(ReferenceBackend(), tiny_model), outputs, "float16")
+
+
+def test_a_processor_sees_real_tokens(make_gpu, engine_on, small_model):
+    engine = engine_on(CudaBackend(make_gpu(), "float16"), small_model, logits_processors=[ByRow])
+    assert texts(run(engine, request([9], max_tokens=3, extra_args={"start": 40}))) == [[[40, 41, 42]]]
+
+
+def test_drafts_change_no_token(make_gpu, engine_on, small_model):
+    engine = engine_on(UnwarmedBackend(make_gpu(), "float16"), small_model, max_draft_len=2)
+    asked = request([7] * 4, temperature=0, max_tokens=6, logit_bias={7: 100})
+    assert texts(run(engine, asked)) == [[[7] * 6]] and engine.stats().accepted_draft_tokens
 
 
 @needs_gpu

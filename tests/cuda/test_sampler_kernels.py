@@ -47,9 +47,9 @@ def tables_for(size, settings):
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (len(settings), -(-size // 32)), np.int32)
     return SamplerTables(
         column("temperature", 1), column("top_k", size, torch.int32), column("top_p", 1), column("min_p", 0),
-        column("seed", 0, torch.int64), column("penalties", (1, 0, 0)), torch.tensor(counts, dtype=torch.int32),
-        lists("allowed"), lists("biased"), lists("biases", torch.float32), lists("stops"), lists("bad", width=1200),
-        torch.from_numpy(words),
+        column("seed", 0, torch.int64), column("penalties", (1, 0, 0)),
+        torch.tensor(counts, dtype=torch.int32), lists("allowed"), lists("biased"),
+        lists("biases", torch.float32), lists("stops"), lists("bad", width=1200), torch.from_numpy(words),
     )  # fmt: skip
 
 

@@ -93,7 +93,7 @@ def _merge(
     partials: tl.tensor, log_masses: tl.tensor, partial_starts: tl.tensor, out: tl.tensor,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PARTS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The mean of a head's partial results, each weighed by its mass. A padding row has none, and gets zeros."""
+    """The mean of a head's partial results, weighed by mass. A padding row has none, and gets zeros."""
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, DIMS)
     stop = tl.load(partial_starts + row + 1)
     peak, mass, total = tl.full([], _NO_SCORE, tl.float32), 0.0, tl.zeros([DIMS], tl.float32)

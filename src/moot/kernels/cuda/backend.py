@@ -33,6 +33,7 @@ class CudaBackend(Backend):
     idle_cache_bytes = 1 << 62  # The cache's memory is committed from the start.
     prefill_chunk = 4096
     overlaps = True
+    free_rows = 150.0  # Operations a byte read, by data sheet: 150 to 300 on an A100, 4090 or H100.
 
     def __init__(self, gpu: Gpu, dtype: str, memory_utilization: float = 1.0) -> None:
         self.device, self.dtype, self.precision = gpu.device, dtype, dtype

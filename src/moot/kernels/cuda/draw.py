@@ -181,11 +181,11 @@ def draw(logits: Tensor, tables: SamplerTables, batch: Batch, scale: bool, out: 
     lists = logits.new_empty(rows, groups, dtype=torch.int32)
     # Both kernels must round logit * scale alike, so neither may fuse it into a following sum.
     _summarize[(rows, triton.cdiv(size, together * GROUP.value))](
-        logits, slots, positions, modes, tables.temperature, tables.seeds, summaries, scale, size, groups, together,
-        enable_fp_fusion=False,
+        logits, slots, positions, modes, tables.temperature, tables.seeds, summaries, scale, size, groups,
+        together, enable_fp_fusion=False,
     )  # fmt: skip
     _draw[(rows,)](
-        logits, batch.history, batch.history.shape[1], slots, positions, modes, tables.temperature, tables.top_k,
-        tables.top_p, tables.min_p, tables.seeds, summaries, lists, out, scale, size, groups,
+        logits, batch.history, batch.history.shape[1], slots, positions, modes, tables.temperature,
+        tables.top_k, tables.top_p, tables.min_p, tables.seeds, summaries, lists, out, scale, size, groups,
         min(groups, _GROUPS_A_READ), num_warps=16, num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip

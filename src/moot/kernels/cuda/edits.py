@@ -53,7 +53,7 @@ def _keep_only(row: tl.tensor, ids: tl.tensor, listed: tl.tensor, SIZE: tl.const
 def _ban_words(
     row: tl.tensor, words: tl.tensor, count: tl.tensor, end: tl.tensor, generated: tl.tensor
 ) -> None:
-    """Every word is matched backwards at once, from its last token, against the output that stops at `end`."""
+    """All words are matched at once, backwards from their last tokens, against the output up to `end`."""
     for start in range(0, count, _BLOCK):
         places = start + tl.arange(0, _BLOCK)
         last = tl.load(words + places, places < count, other=0)
@@ -104,9 +104,9 @@ def _penalize(
 def _edit(
     logits: tl.tensor, rows: tl.tensor, history: tl.tensor, max_length: tl.tensor, slots: tl.tensor,
     positions: tl.tensor, modes: tl.tensor, penalties: tl.tensor, counts: tl.tensor, allowed_ids: tl.tensor,
-    bias_ids: tl.tensor, bias_values: tl.tensor, stop_ids: tl.tensor, bad_tokens: tl.tensor, bad_width: tl.tensor,
-    uses: tl.tensor, RULES: tl.constexpr, PENALTIES: tl.constexpr, SIZE: tl.constexpr, LIST_WIDTH: tl.constexpr,
-    LIST: tl.constexpr,
+    bias_ids: tl.tensor, bias_values: tl.tensor, stop_ids: tl.tensor, bad_tokens: tl.tensor,
+    bad_width: tl.tensor, uses: tl.tensor, RULES: tl.constexpr, PENALTIES: tl.constexpr, SIZE: tl.constexpr,
+    LIST_WIDTH: tl.constexpr, LIST: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program edits a row, with a barrier wherever two threads may touch the same logit."""
     for index in range(tl.program_id(0), rows, tl.num_programs(0)):
@@ -172,8 +172,9 @@ def edit(logits: Tensor, tables: SamplerTables, batch: Batch, stages: Stage, raw
         _edit[(len(uses),)](
             logits, rows, batch.history, batch.history.shape[1], slots, positions, modes, tables.penalties,
             tables.counts, tables.allowed_ids, tables.bias_ids, tables.bias_values, tables.stop_ids,
-            tables.bad_tokens, tables.bad_tokens.shape[1], uses, Stage.RULES in stages, Stage.PENALTIES in stages,
-            size, width, triton.next_power_of_2(width), num_warps=8, num_stages=1, enable_fp_fusion=True,
+            tables.bad_tokens, tables.bad_tokens.shape[1], uses, Stage.RULES in stages,
+            Stage.PENALTIES in stages, size, width, triton.next_power_of_2(width),
+            num_warps=8, num_stages=1, enable_fp_fusion=True,
         )  # fmt: skip
     if Stage.SCALE in stages and Stage.DRAW not in stages:
         _scale[(rows,)](

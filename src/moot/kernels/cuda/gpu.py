@@ -25,7 +25,7 @@ class Gpu:
         self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(index)
         self.multiprocessors: int = properties.multi_processor_count
-        self.shared_bytes: int = properties.shared_memory_per_block_optin
+        self.shared_bytes: int = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self._capture_stream = torch.cuda.Stream(self.device)
         self._pool = torch.cuda.graph_pool_handle()
         # Destroying a graph can free its stream's cuBLAS workspace, which the others use: all go together.

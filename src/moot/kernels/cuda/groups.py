@@ -55,7 +55,7 @@ def read_listed(
     SIZE: tl.constexpr,
     READ: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The ids and logits of `READ` listed groups. Past the list or the row, ids are >= SIZE and logits -inf."""
+    """The ids and logits of `READ` listed groups. Past the end, ids are >= SIZE and logits are -inf."""
     places = start + tl.arange(0, READ)
     groups = tl.load(listed + places, places < count, other=(SIZE + GROUP - 1) // GROUP)
     tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]

@@ -88,7 +88,8 @@ def gate(both: Tensor) -> Tensor:
 def _rotate_and_store(
     qkv: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, rotary: tl.tensor, pages: tl.tensor,
     page_tables: tl.tensor, table_width: tl.tensor, slots: tl.tensor, positions: tl.tensor, q: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, TOGETHER: tl.constexpr, DIMS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, TOGETHER: tl.constexpr,
+    DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a few of a row's heads, be they of q, k or v, as a low and a high half."""
     row = tl.program_id(0).to(tl.int64)
@@ -151,7 +152,7 @@ def _copy_pages(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A thread makes every copy of its own cells, in order, so a later copy may overwrite an earlier source."""
+    """A thread makes every copy of its own cells in order, so a copy may overwrite an earlier source."""
     cells = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     layer = cache + tl.program_id(1).to(tl.int64) * pages * SIZE + cells
     for index in range(count):

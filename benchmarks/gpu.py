@@ -1,7 +1,7 @@
 """Decode steps on a GPU, on random weights, against the targets and the baselines. It needs no network.
 
-python -m benchmarks.cuda
-python -m benchmarks.cuda --tiny    # checks the script itself; without a GPU, in Triton's interpreter
+python -m benchmarks.gpu
+python -m benchmarks.gpu --tiny    # checks the script itself; without a GPU, in Triton's interpreter
 """
 
 import argparse
@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks import cuda_peers
+from benchmarks import gpu_peers
 from moot import SamplingParams
 from moot.core.engine_options import EngineOptions
 from moot.core.request import Request
@@ -130,7 +130,7 @@ def decode_steps(engine, prompt: int, samples: int, scale: Scale):
         ignore_eos=True,
         seed=0,
         output_kind=DELTA,
-        **cuda_peers.SAMPLING,
+        **gpu_peers.SAMPLING,
     )
     before = engine.stats().generated_tokens
     engine.add(engine.intake.job(Request("timed", random.choices(range(3, 300), k=prompt), params)))
@@ -232,7 +232,7 @@ def measure_peer(peer: str, name: str, folder: Path, scale: Scale, sample_counts
     counts = [min(stated, scale.most_samples) for stated in sample_counts]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         timed = pool.submit(
-            cuda_peers.step_ms, peer, folder, counts, scale.prompt, scale.new_tokens, scale.repeats
+            gpu_peers.step_ms, peer, folder, counts, scale.prompt, scale.new_tokens, scale.repeats
         )
         if error := timed.exception():
             print(json.dumps({"name": f"{name}: {peer}", "error": repr(error)}), flush=True)
@@ -254,7 +254,7 @@ def open_backend():
 
 
 def main() -> None:
-    installed = [peer for peer in cuda_peers.PEERS if importlib.util.find_spec(peer)]
+    installed = [peer for peer in gpu_peers.PEERS if importlib.util.find_spec(peer)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--peers", nargs="*", choices=installed, default=installed)

@@ -1,4 +1,4 @@
-"""Other engines' decode steps on random weights, for `benchmarks.cuda`."""
+"""Other engines' decode steps on random weights, for `benchmarks.gpu`."""
 
 import random
 import statistics
