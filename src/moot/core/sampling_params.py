@@ -28,7 +28,7 @@ MAX_TEMPERATURE = 2
 
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
-Bias = Annotated[float, Field(allow_inf_nan=True, lt=math.inf)]  # -inf bans a token; NaN fails the bound.
+Bias = Annotated[float, Field(allow_inf_nan=True, lt=math.inf)]  # -inf is a common ban; NaN fails the bound.
 
 
 def _unsupported(advice: str) -> AfterValidator:
