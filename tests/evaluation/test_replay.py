@@ -51,7 +51,7 @@ def test_what_a_unanimous_question_costs(tmp_path, settings, tokens, steps):
 
 def test_shuffles_average_to_the_mean_over_every_order(tmp_path):
     pairs = list(itertools.permutations([(True, 10), (True, 20), (False, 30), (None, 40)], 2))
-    result = replayed(written(tmp_path, MIXED), 2000, strategy="majority", max_samples=2)
+    result = replayed(written(tmp_path, *[MIXED] * 200), 10, strategy="majority", max_samples=2)
     assert result.accuracy == pytest.approx(sum(bool(a[0] or b[0]) for a, b in pairs) / 12, abs=0.03)
     assert result.steps == pytest.approx(sum(max(a[1], b[1]) for a, b in pairs) / 12, rel=0.03)
 

@@ -15,13 +15,13 @@ PLAIN = {"seed": 3, "prompt_template": "{question}", "temperature": 1.0, "top_p"
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
-    with LLM(tiny_model, max_seq_len=400) as llm:
+    with LLM(tiny_model, max_seq_len=400, threads=1, kv_cache_tokens=4096) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def thinker(tiny_thinker):
-    with LLM(tiny_thinker) as llm:
+    with LLM(tiny_thinker, threads=1, kv_cache_tokens=4096) as llm:
         yield llm
 
 
@@ -50,7 +50,7 @@ def test_the_engine_generates_what_the_vote_reports(llm, settings, budget):
 
 def test_a_vote_is_the_same_alone_and_in_a_crowded_engine(llm, tiny_model):
     settings = PLAIN | {"token_budget": 1100, "choices": ["yes", "no"], "spare": 1}
-    with LLM(tiny_model, max_seq_len=400, kv_cache_tokens=512, max_batch_size=3) as cramped:
+    with LLM(tiny_model, max_seq_len=400, kv_cache_tokens=512, max_batch_size=3, threads=1) as cramped:
         crowd = cramped.vote(["hello world", QUESTION, "the rest is 24"], **settings)
     assert crowd[1] == llm.vote(QUESTION, **settings)
 
