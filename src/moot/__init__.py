@@ -8,7 +8,13 @@ if TYPE_CHECKING:
     from moot.core.build_config import BuildConfig
     from moot.core.errors import GenerationError, InputError, MootError
     from moot.core.outputs import CompletionOutput, RequestOutput
-    from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from moot.core.sampling_params import (
+        BeamSearchParams,
+        RepetitionDetectionParams,
+        RequestOutputKind,
+        SamplingParams,
+        SamplingType,
+    )
     from moot.core.structured_params import GuidedDecodingParams, StructuredOutputsParams
     from moot.strategies.options import VoteOptions
     from moot.strategies.result import VoteResult
@@ -19,7 +25,13 @@ _HOMES = {
     "moot.core.build_config": ("BuildConfig",),
     "moot.core.errors": ("GenerationError", "InputError", "MootError"),
     "moot.core.outputs": ("CompletionOutput", "RequestOutput"),
-    "moot.core.sampling_params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
+    "moot.core.sampling_params": (
+        "BeamSearchParams",
+        "RepetitionDetectionParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "SamplingType",
+    ),
     "moot.core.structured_params": ("GuidedDecodingParams", "StructuredOutputsParams"),
     "moot.strategies.options": ("VoteOptions",),
     "moot.strategies.result": ("VoteResult",),
@@ -35,9 +47,11 @@ __all__ = [
     "GuidedDecodingParams",
     "InputError",
     "MootError",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "SamplingType",
     "StructuredOutputsParams",
     "VoteOptions",
     "VoteResult",

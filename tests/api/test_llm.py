@@ -227,3 +227,8 @@ def test_closing_or_dropping_an_llm_frees_its_engine(tiny_model):
     assert not closed.engine.alive
     with pytest.raises(GenerationError, match="closed"):
         closed.generate("a")
+
+
+def test_vote_options_of_another_type_are_refused(llm):
+    with pytest.raises(InputError, match="VoteOptions, not dict"):
+        llm.vote("Why?", {"seed": 1})

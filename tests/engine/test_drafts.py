@@ -2,7 +2,9 @@ from itertools import pairwise
 
 import pytest
 
-from moot import StructuredOutputsParams
+from moot import GenerationError, StructuredOutputsParams
+from moot.engine.completion import Completion
+from moot.engine.drafts import Drafter
 from moot.engine.phrasebook import Phrasebook
 from tests.engines import open_engine, request, run
 
@@ -37,8 +39,9 @@ def test_drafts_are_accepted_and_change_nothing(tiny_model, plain, settings):
 
 def test_a_step_yields_at_most_its_draft_and_one_token(tiny_model):
     engine, totals = open_engine(tiny_model, max_draft_len=2), [0]
-    each = request(PROMPT, allowed_token_ids=[7], max_tokens=60)
-    run(engine, each, between_steps=lambda: totals.append(engine.stats().generated_tokens))
+    for _ in range(2):  # The second time, the text is known.
+        each = request(PROMPT, temperature=0, max_tokens=60, ignore_eos=True)
+        run(engine, each, between_steps=lambda: totals.append(engine.stats().generated_tokens))
     assert max(after - before for before, after in pairwise(totals)) == 3
 
 
@@ -54,6 +57,20 @@ def test_drafts_dwindle_when_they_are_wrong(tiny_model):
         before = engine.stats().draft_tokens
         run(engine, request(PROMPT, n=4, seed=seed, temperature=2, max_tokens=300, ignore_eos=True))
     assert engine.stats().draft_tokens - before < 100
+
+
+def test_a_sample_that_fails_leaves_no_wrong_draft_in_the_cache(tiny_model, plain, monkeypatch):
+    def fail_on_the_second_token(completion):
+        if len(completion.tokens) == len(PROMPT) + 2:
+            raise GenerationError("the grammar gave up")
+
+    engine = open_engine(tiny_model, max_draft_len=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(Drafter, "propose", lambda _, scheduler: dict.fromkeys(scheduler.running, (8, 8)))
+        patch.setattr(Completion, "fast_forward", fail_on_the_second_token)
+        assert run(engine, request(PROMPT, allowed_token_ids=[7]))[0].error
+    later = request([*PROMPT, 7, 7, 9], seed=0, max_tokens=1, logprobs=0)
+    assert run(engine, later)[0].outputs == run(plain, later)[0].outputs
 
 
 def test_the_longest_phrase_decides():

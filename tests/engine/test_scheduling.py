@@ -2,7 +2,7 @@ import queue
 
 import pytest
 
-from moot import RequestOutputKind
+from moot import RequestOutputKind, StructuredOutputsParams
 from moot.core.errors import GenerationError, InputError
 from moot.engine.thread import EngineThread
 from tests.engines import open_engine, request, run
@@ -74,6 +74,20 @@ def test_a_sample_may_fill_the_whole_cache(tiny_model):
 def test_what_can_never_run_is_refused(tiny_model, prompt, max_tokens, named):
     with pytest.raises(InputError, match=named):
         open_engine(tiny_model, kv_cache_tokens=192).intake.job(request(prompt, max_tokens=max_tokens))
+
+
+def test_a_prompt_that_would_go_unscored_is_refused(tiny_model):
+    nothing = StructuredOutputsParams(choice=[""])
+    with pytest.raises(InputError, match="cannot be scored"):
+        open_engine(tiny_model).intake.job(request(PROMPT, prompt_logprobs=0, structured_outputs=nothing))
+
+
+def test_a_slot_freed_before_an_empty_step_is_still_released(tiny_model):
+    engine, aborted = open_engine(tiny_model), request([4], n=2, ignore_eos=True)
+    plans = record_plans(engine)
+    run(engine, aborted, between_steps=lambda: engine.abort(aborted.request_id))
+    run(engine, request([5], max_tokens=1))
+    assert sorted(plans[-1].freed_slots) == [0, 1]
 
 
 @pytest.fixture

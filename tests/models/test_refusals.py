@@ -27,6 +27,7 @@ def edit(path, **changes):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ({"num_key_value_heads": 4}, "KV heads"),
         ({"hidden_size": "wide"}, "not valid"),
         ({"intermediate_size": 64}, "gate_proj"),
@@ -58,9 +59,10 @@ def test_pickled_and_integer_weights_are_refused(folder):
         open_engine(folder)
 
 
-def test_a_missing_folder(tmp_path):
-    with pytest.raises(InputError, match="neither a folder nor a hub id"):
-        open_engine(tmp_path / "nowhere")
+@pytest.mark.parametrize("name", ["/no/such/folder", "~nobody-at-all/model", "a" * 300, 5])
+def test_a_name_that_is_no_model(name):
+    with pytest.raises(InputError, match="a hub id"):
+        open_engine(name)
 
 
 def test_a_model_too_big_for_memory(folder, monkeypatch):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from moot import LLM, GenerationError, InputError, SamplingParams, StructuredOutputsParams
+from moot import LLM, BuildConfig, GenerationError, InputError, SamplingParams, StructuredOutputsParams
 from moot.control import (
     Branches,
     ChatTask,
@@ -12,6 +12,7 @@ from moot.control import (
     drive,
 )
 from moot.control.task_collection import observe
+from moot.kernels.cpu.backend import CpuBackend
 from moot.workers.local import LocalWorker
 
 SEEDED = {"seed": 1, "max_tokens": 24, "ignore_eos": True}
@@ -201,3 +202,41 @@ def test_init_with_new_llm_takes_every_eras_keywords_and_owns_its_engine(tiny_mo
         one, other = run(worker, GenerationTask(input_str="a"), GenerationTask(input_str="a"))
         assert one.output_tokens == other.output_tokens and one.generated_tokens == 70
     assert not worker.engine.alive
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_overlap_can_be_disabled(tiny_model, monkeypatch, disabled):
+    monkeypatch.setattr(CpuBackend, "overlaps", True)
+    with LocalWorker.init_with_new_llm(tiny_model, threads=1, disable_overlap_scheduler=disabled) as worker:
+        assert worker.engine._engine.overlap is not disabled
+
+
+@pytest.mark.parametrize(
+    ("keywords", "limits"),
+    [
+        ({}, (32, 4096)),
+        ({"build_config": BuildConfig(max_batch_size=2, max_num_tokens=70)}, (2, 70)),
+        ({"build_config": BuildConfig(max_batch_size=2), "max_batch_size": 9}, (9, 4096)),
+        ({"max_num_seqs": 5}, (5, 4096)),
+    ],
+)
+def test_upstreams_limits_yield_to_stated_ones(tiny_model, keywords, limits):
+    with LocalWorker.init_with_new_llm(tiny_model, threads=1, kv_cache_tokens=8192, **keywords) as worker:
+        used = worker.engine._engine.scheduler._limits
+        assert (used.slots, used.step_tokens) == limits
+
+
+def test_a_wrong_limit_is_an_input_error():
+    with pytest.raises(InputError, match="max_batch_size"):
+        LocalWorker.init_with_new_llm("unread", max_batch_size=0)
+
+
+def test_a_listener_that_raises_aborts_its_request(llm, monkeypatch):
+    aborted, abort = [], llm.engine.abort
+    monkeypatch.setattr(
+        llm.engine, "abort", lambda request_id: (aborted.append(request_id), abort(request_id))
+    )
+    task = GenerationTask(input_str="a", max_tokens=1000, ignore_eos=True, listener=lambda task: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(llm.worker, task)
+    assert len(aborted) == 1

@@ -196,6 +196,8 @@ class AsyncLLM:
         `settings` are fields of `VoteOptions`. `on_progress(vote)` gets the vote so far as it runs, and once
         more if it is interrupted. A list of questions gives a list, and calls `on_progress(index, vote)`.
         """
+        if not isinstance(options, VoteOptions | None):
+            raise InputError(f"options must be VoteOptions, not {type(options).__name__}")
         with input_errors():
             options = VoteOptions(**settings) if options is None else options.replace(**settings)
         workers = {"generation": self.worker}

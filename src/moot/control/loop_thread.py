@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +13,8 @@ from moot.core.errors import GenerationError
 T = TypeVar("T")
 GRACE_SECONDS = 2.0
 """How long an exit waits for cancelled jobs."""
+_SIGNAL_SECONDS = 0.25
+"""A wait wakes this often, as it sleeps through a Ctrl-C that came just before it or to another thread."""
 
 
 class Job(Generic[T]):
@@ -23,7 +25,13 @@ class Job(Generic[T]):
         self.future.set_running_or_notify_cancel()
         self._loop = loop
         self._task: asyncio.Task[T] | None = None
-        loop.call_soon_threadsafe(self._start, coroutine)
+        try:
+            loop.call_soon_threadsafe(self._start, coroutine)
+        except (
+            KeyboardInterrupt
+        ):  # Waking the loop lets other threads run, so the work may be well under way.
+            self.cancel()
+            raise
 
     def cancel(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -34,6 +42,8 @@ class Job(Generic[T]):
         if not self.future.done():
             _refuse_to_block(self._loop)
         try:
+            while timeout is None and not wait([self.future], _SIGNAL_SECONDS).done:
+                pass
             return self.future.result(timeout)
         except KeyboardInterrupt:
             self.cancel()

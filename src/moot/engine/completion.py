@@ -43,7 +43,7 @@ class Completion:
             params.logprobs is not None or bool(params.confidence_top_k) or params.return_generation_logits
         )
         self._text = text
-        self._loops = params.repetition_detection and LoopDetector(params.repetition_detection)
+        self._loops = LoopDetector(params.repetition_detection) if params.repetition_detection else None
         self._logprobs: list[PositionLogprobs] = []
         self._cumulative_logprob = 0.0
         self._confidences: list[float] = []

@@ -120,6 +120,7 @@ class Engine:
                 raise GenerationError(result.failures[span.slot])
             last_row = job.take_rows(span, result, row)
         except GenerationError as error:
+            self.scheduler.landed(span, span.draws_from)  # A wrong draft's keys must not be left for others.
             self._end(job, "error", str(error))
             return
         self.scheduler.landed(span, last_row)

@@ -1,7 +1,7 @@
 """A request for `n` independent samples."""
 
 from moot.cache.prefix_index import chain
-from moot.core.errors import GenerationError
+from moot.core.errors import GenerationError, InputError
 from moot.core.outputs import CompletionOutput, FinishReason, PositionLogprobs
 from moot.core.sampling_params import RequestOutputKind
 from moot.core.seeds import child_seed, random_seed
@@ -18,6 +18,8 @@ class SamplingJob(Job):
         if self.prompt.unscored is not None:
             first.scored = True  # Forced text then waits for a step, so it cannot end the sample before one.
         first.fast_forward()
+        if first.finish_reason and self.prompt.unscored is not None:
+            raise InputError("the prompt cannot be scored for a sample that has no token left to generate")
         self._samples = [first, *(first.fork() for _ in range(1, params.n))]
         self._changed = dict.fromkeys(range(params.n) if first.unreported or first.finish_reason else ())
         counts = [

@@ -79,6 +79,8 @@ class Scheduler:
             for span in self._advance(sequence, room, (), admitted=True):
                 spans += [span, *self._fork_twins(span, admitting)]
             admitting = self.preemptions == preemptions
+        if not spans:  # It will not run, so the freed slots wait for one that does.
+            return StepPlan((), (), ())
         spans.sort(key=lambda span: span.sequence.table.pages)
         freed, self._freed_slots = tuple(self._freed_slots), []
         return StepPlan(tuple(spans), tuple(self.cache.take_copies()), freed)

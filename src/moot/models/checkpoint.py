@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,14 +27,16 @@ def fetch_checkpoint(
     check: Callable[[Path], object] | None = None,
 ) -> Path:
     """A model's folder, downloaded if it is a hub id. `check` can refuse it before the weights come."""
-    folder = Path(model).expanduser()
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"a model is a hub id or a folder, not {type(model).__name__}")
+    folder = Path(os.path.expanduser(model))  # Unlike pathlib, os.path does not raise for an impossible name.
     if not str(model).strip():
         raise InputError("the model's name is empty: give a hub id or a folder")
-    if folder.is_dir():
+    if os.path.isdir(folder):
         if revision is not None:
             raise InputError(f"revision is for hub models, and {folder} is a folder")
         return folder
-    if folder.exists():
+    if os.path.exists(folder):
         raise InputError(
             f"{folder} is a file: give the folder that holds config.json and .safetensors weights"
         )

@@ -97,6 +97,10 @@ def _interpret(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
         raise ValueError("its sizes must be positive, and its heads a multiple of its KV heads")
     window = 0 if family == "Llama" else config.sliding_window or 0
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"the layer type {min(unknown)} is not supported; only full and sliding attention are"
+        )
     frequencies, rotary_scale, max_positions = _rotary(config, head_dim)
     ends = _ids(generation.get("eos_token_id")) + _ids(raw.get("eos_token_id"))
     return ModelConfig(

@@ -21,7 +21,18 @@ from moot.workers.local_requests import Batcher, RunningTask
 
 LISTENER_INTERVAL = 4
 """Tokens between calls to a task's listener. Each call takes the interpreter away from the engine."""
-_LOADING_KEYWORDS = (*EngineOptions.model_fields, *BuildConfig.model_fields, "max_model_len")
+_VLLM_LIMITS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_LOADING_KEYWORDS = (*EngineOptions.model_fields, *BuildConfig.model_fields, *_VLLM_LIMITS)
+_UPSTREAM_LIMITS = {"max_batch_size": 32, "max_num_tokens": 4096}
+
+
+def _engine_options(keywords: Mapping[str, Any]) -> EngineOptions:
+    try:
+        stated = EngineOptions.from_keywords(**keywords).build_config.model_fields_set
+        defaults = {name: limit for name, limit in _UPSTREAM_LIMITS.items() if name not in stated}
+        return EngineOptions.from_keywords(**{**keywords, **defaults})
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
 
 
 class LocalWorker(Worker):
@@ -63,29 +74,34 @@ class LocalWorker(Worker):
         cls,
         model_dir: str | Path,
         backend: str | None = "pytorch",
-        max_batch_size: int = 32,
+        max_batch_size: int | None = None,
         max_num_tokens: int | None = None,
         kv_cache_free_gpu_memory_fraction: float | None = None,
         disable_overlap_scheduler: bool = False,
         scheduler_config: None = None,
         **keywords: Any,
     ) -> Self:
-        """A worker with an engine of its own. `keywords` are `LLM`'s, or default sampling settings."""
+        """A worker with an engine of its own. `keywords` are `LLM`'s, or default sampling settings.
+
+        Unless they are stated, here or in a `build_config`, the two limits are upstream's 32 and 4096.
+        """
         if backend not in (None, "pytorch"):
             raise InputError(f'backend={backend!r} is not supported: Moot has only "pytorch"')
         if scheduler_config is not None:
             raise InputError("scheduler_config is not supported: Moot has one scheduling policy")
         loading = {name: keywords.pop(name) for name in _LOADING_KEYWORDS if name in keywords}
         shared_settings(keywords)  # A misspelt name is refused before the model loads.
-        max_num_tokens = 4096 if max_num_tokens is None else max_num_tokens
         loading = {"gpu_memory_utilization": kv_cache_free_gpu_memory_fraction} | loading
         limits = {"max_batch_size": max_batch_size, "max_num_tokens": max_num_tokens}
-        options = EngineOptions.from_keywords(**limits, **loading)
+        options = _engine_options(limits | loading)
 
-        from moot.engine.loader import start_engine
+        from moot.engine.loader import load_engine
+        from moot.engine.thread import EngineThread
 
-        engine = start_engine(model_dir, options)
-        worker = cls(engine, None, max_num_tokens, **keywords)
+        loaded = load_engine(model_dir, options)
+        loaded.overlap &= not disable_overlap_scheduler
+        engine = EngineThread(loaded)
+        worker = cls(engine, None, max_num_tokens or _UPSTREAM_LIMITS["max_num_tokens"], **keywords)
         worker.own_llm = True
         weakref.finalize(worker, engine.close)
         return worker

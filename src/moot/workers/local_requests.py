@@ -45,12 +45,15 @@ class RunningTask:
         self._arrival.set()
 
     async def wait(self, tokens: int | None = None) -> None:
-        """Update the task until it has `tokens` more, or to its end. Cancelling this aborts the request."""
+        """Update the task until it has `tokens` more, or to its end. Any failure aborts the request."""
         try:
             await self._collect(None if tokens is None else self._generated + tokens)
         except asyncio.CancelledError:
             self.abort()
             await self._collect(None)  # The last output says how many tokens were spent.
+            raise
+        except Exception:  # The task's listener raised.
+            self.abort()
             raise
         if self._error is not None:
             raise self._error
