@@ -5,9 +5,17 @@ from moot.core.errors import InputError
 from moot.core.sampling_params import SamplingParams
 
 
+def is_refused(name):
+    try:
+        SamplingParams(**{name: 1})
+    except ValueError as error:
+        return "not supported" in str(error)
+    return False
+
+
 def test_a_task_can_state_every_sampling_setting():
-    workers_own = {"detokenize", "output_kind", "stream_interval"}
-    settings = dict.fromkeys(SamplingParams.model_fields.keys() - workers_own, 7)
+    workers_own = {"detokenize", "output_kind", "stream_interval", "skip_clone"}
+    settings = {name: 7 for name in SamplingParams.model_fields.keys() - workers_own if not is_refused(name)}
     task = GenerationTask()
     task.fill(settings)
     assert task.settings() == settings

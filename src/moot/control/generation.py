@@ -7,7 +7,7 @@ from typing import Any
 from moot.control.branches import Steps
 from moot.control.chat import ChatTask
 from moot.control.controller import Controller
-from moot.control.task import GenerationTask, ScaffoldingOutput, Task, shared_settings
+from moot.control.task import GenerationTask, ScaffoldingOutput, Task, is_setting, shared_settings
 from moot.core.errors import InputError
 from moot.core.sampling_params import SamplingParams
 
@@ -64,10 +64,10 @@ class NativeChatController(NativeGenerationController):
 
 
 def _stated(params: SamplingParams) -> dict[str, Any]:
-    """The fields that were set. Those that are the worker's to choose count only if they were changed."""
-    unchanged = {
-        name
-        for name in ("detokenize", "output_kind")
-        if getattr(params, name) == getattr(SamplingParams(), name)
+    """The fields that were set. Those that a task does not have count only if they were changed."""
+    defaults = SamplingParams()
+    return {
+        name: getattr(params, name)
+        for name in params.model_fields_set - {"skip_clone"}
+        if is_setting(name) or getattr(params, name) != getattr(defaults, name)
     }
-    return {name: getattr(params, name) for name in params.model_fields_set - unchanged}

@@ -288,6 +288,10 @@ _TASK_NAMES = {theirs: ours for ours, theirs in _PARAMS_NAMES.items()} | {
 }
 
 
+def is_setting(name: str) -> bool:
+    return _TASK_NAMES.get(name, name) in _SETTINGS
+
+
 def task_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Sampling settings under a task's names for them, without the Nones. An unknown name is refused."""
     named = {_TASK_NAMES.get(name, name): value for name, value in settings.items() if value is not None}
