@@ -268,16 +268,6 @@ WRONG = {
     "logit_bias": [{VOCAB: 1}, {-1: 1}, {5: math.nan}, {5: math.inf}, {"five": 1}, [5]],
     "thinking_token_budget": [-2, True, 1.0],
     "extra_args": [[1]],
-    "flat_logprobs": [True],
-    "logprob_token_ids": [[5], np.arange(3)],
-    "prompt_logprob_token_ids": [[[5]]],
-    "prompt_logprob_start": [1],
-    "skip_reading_prefix_cache": [True],
-    "trace_decode_token_ids": [[5]],
-    "routed_experts_prompt_start": [1],
-    "watermarking": [True],
-    "logits_processors": [[print]],
-    "truncate_prompt_tokens": [5],
 }
 
 
@@ -291,9 +281,34 @@ def test_a_wrong_value_is_refused_by_name_and_the_engine_goes_on(llm, name, valu
     assert output.outputs[0].token_ids == [5]
 
 
+UNSUPPORTED = {
+    "flat_logprobs": [True],
+    "logprob_token_ids": [[5], np.arange(3)],
+    "prompt_logprob_token_ids": [[[5]]],
+    "prompt_logprob_start": [1],
+    "skip_reading_prefix_cache": [True],
+    "trace_decode_token_ids": [[5]],
+    "routed_experts_prompt_start": [1],
+    "watermarking": [True],
+    "logits_processors": [[print]],
+    "truncate_prompt_tokens": [5],
+    "skip_clone": [True],
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_what_is_unsupported_reads_as_off_and_is_refused_by_name(name):
+    assert not getattr(SamplingParams(), name)
+    for value in UNSUPPORTED[name]:
+        with pytest.raises(InputError, match=f"{name} is not supported"):
+            SamplingParams(**{name: value})
+        with pytest.raises(ValueError, match=name):
+            setattr(SamplingParams(), name, value)
+
+
 def test_what_is_unsupported_may_be_stated_as_off(engine):
     off = {"flat_logprobs": False, "logprob_token_ids": None, "skip_reading_prefix_cache": False}
-    assert sample(engine, seed=1, skip_clone=True, **off) == sample(engine, seed=1)
+    assert sample(engine, seed=1, **off) == sample(engine, seed=1)
     assert BeamSearchParams(2, 3, allowed_token_ids=None) == BeamSearchParams(2, 3)
     with pytest.raises(ValueError, match="allowed_token_ids"):
         BeamSearchParams(2, 3, allowed_token_ids=[5])

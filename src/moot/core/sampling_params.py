@@ -4,10 +4,9 @@ import copy
 import math
 import warnings
 from enum import Enum, IntEnum
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -16,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from moot.core.errors import InputError
 from moot.core.structured_params import StructuredOutputsParams
 
 MAX_SAMPLES = 16384
@@ -29,17 +29,6 @@ MAX_TEMPERATURE = 2
 TokenId = Annotated[int, Field(ge=0)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 Bias = Annotated[float, Field(allow_inf_nan=True, lt=math.inf)]  # -inf is a common ban; NaN fails the bound.
-
-
-def _unsupported(advice: str) -> AfterValidator:
-    """For a field of vLLM's that Moot lacks: it may be stated only as off."""
-
-    def check(value: Any) -> Any:
-        if value is not None and not (isinstance(value, int) and value == 0):
-            raise ValueError(f"it is not supported; {advice}")
-        return value
-
-    return AfterValidator(check)
 
 
 class RequestOutputKind(Enum):
@@ -57,6 +46,9 @@ class SamplingType(IntEnum):
 class _Params(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
 
+    _unsupported: ClassVar[dict[str, tuple[Any, str]]] = {}
+    """vLLM's fields that Moot lacks, with their defaults and advice. They may be read, and stated as off."""
+
     def __init__(self, *leading: Any, **fields: Any) -> None:
         """As in vLLM, the first fields may be given by position."""
         if leading:
@@ -64,7 +56,16 @@ class _Params(BaseModel):
             if len(names) < len(leading) or not fields.keys().isdisjoint(names):
                 raise TypeError(f"{type(self).__name__} got too many values for {', '.join(names)}")
             fields |= zip(names, leading, strict=True)
+        for name in self._unsupported.keys() & fields.keys():
+            value = fields.pop(name)
+            if value is not None and not (isinstance(value, int) and value == 0):
+                raise InputError(f"{name} is not supported; {self._unsupported[name][1]}")
         super().__init__(**fields)
+
+    if not TYPE_CHECKING:  # Type checkers would then pass any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            return self._unsupported[name][0] if name in self._unsupported else super().__getattr__(name)
 
 
 class RepetitionDetectionParams(_Params):
@@ -119,18 +120,20 @@ class SamplingParams(_Params):
     """Report each token's confidence: minus the mean of this many top log-probabilities."""
     return_context_logits: bool = False
     return_generation_logits: bool = False
-    skip_clone: bool = False
-    """vLLM's leave to use this object without copying it. Moot copies it all the same."""
-    flat_logprobs: Annotated[bool, _unsupported("log-probabilities come as a list of dicts")] = False
-    logprob_token_ids: Annotated[Any, _unsupported("logprobs=-1 scores every token")] = None
-    prompt_logprob_token_ids: Annotated[Any, _unsupported("prompt_logprobs=-1 scores every token")] = None
-    prompt_logprob_start: Annotated[int | None, _unsupported("the whole prompt is scored")] = None
-    skip_reading_prefix_cache: Annotated[bool | None, _unsupported("scored prompts skip it anyway")] = None
-    trace_decode_token_ids: Annotated[Any, _unsupported("score the tokens with prompt_logprobs")] = None
-    routed_experts_prompt_start: Annotated[int, _unsupported("routing is not reported")] = 0
-    watermarking: Annotated[Any, _unsupported("use a logits processor")] = None
-    logits_processors: Annotated[Any, _unsupported("pass them to LLM(logits_processors=...)")] = None
-    truncate_prompt_tokens: Annotated[Any, _unsupported("cut the prompt's token ids")] = None
+
+    _unsupported: ClassVar = {
+        "flat_logprobs": (False, "log-probabilities come as a list of dicts"),
+        "logprob_token_ids": (None, "logprobs=-1 scores every token"),
+        "prompt_logprob_token_ids": (None, "prompt_logprobs=-1 scores every token"),
+        "prompt_logprob_start": (None, "the whole prompt is scored"),
+        "skip_reading_prefix_cache": (None, "a prompt that is scored skips it anyway"),
+        "trace_decode_token_ids": (None, "score the tokens with prompt_logprobs"),
+        "routed_experts_prompt_start": (0, "routing is not reported"),
+        "watermarking": (None, "use a logits processor"),
+        "logits_processors": (None, "pass them to LLM(logits_processors=...)"),
+        "truncate_prompt_tokens": (None, "cut the prompt's token ids"),
+        "skip_clone": (False, "parameters are always copied on submission"),
+    }
 
     def __init__(self, *leading: Any, **fields: Any) -> None:
         if (older := fields.pop("guided_decoding", None)) is not None:
@@ -228,7 +231,8 @@ class BeamSearchParams(_Params):
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
-    allowed_token_ids: Annotated[Any, _unsupported("limit beams with structured_outputs")] = None
+
+    _unsupported: ClassVar = {"allowed_token_ids": (None, "limit beams with structured_outputs")}
 
     def __init__(self, *leading: Any, **fields: Any) -> None:
         super().__init__(*leading, **fields)  # Stated, so that type checkers allow positions.
