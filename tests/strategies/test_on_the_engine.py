@@ -90,3 +90,12 @@ def test_thinking_ends_at_its_cap(thinker, extensions):
     settings = {"seed": 0, "max_samples": 1, "max_tokens": 30, "extend_thinking": extensions}
     text = thinker.vote(prompt, max_thinking_tokens=5, **settings).samples[0].text
     assert "</think>" in text and len(text.partition("</think>")[0]) < 40
+
+
+@pytest.mark.parametrize(
+    ("constraint", "budget"),
+    [({"choices": ["yes", "no"]}, 2), ({"regex": "[0-9]{3}"}, 5), ({"schema": {"const": {"ok": 1}}}, 12)],
+)
+def test_a_tiny_budget_goes_to_the_answer(llm, constraint, budget):
+    result = llm.vote(QUESTION, token_budget=budget, **PLAIN | constraint)
+    assert result.answer is not None and result.tokens_used <= budget

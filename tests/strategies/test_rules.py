@@ -3,12 +3,14 @@
 import asyncio
 import threading
 from collections import Counter
+from itertools import combinations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from moot.answers import same_answer
 from moot.control import GenerationTask, NativeGenerationController, drive
 from moot.core.errors import InputError
 from moot.strategies.confidence import lowest_window
@@ -196,3 +198,18 @@ def test_what_a_worker_lacks_is_named(settings, message):
 def test_settings_that_would_do_nothing_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         VoteOptions(**settings)
+
+
+@given(
+    st.lists(st.sampled_from(["5", "5 cm", "5 m", "x = 5", "y = 5", "5%", "0.05"]), min_size=1, max_size=8)
+)
+def test_a_bare_answer_does_not_join_different_ones(answers):
+    result = vote([solution(answer) for answer in answers], strategy="majority", max_samples=len(answers))
+    assert sum(result.votes.values()) == len(answers)
+    for a, b in combinations(result.samples, 2):
+        assert a.vote != b.vote or same_answer(a.answer, b.answer)
+
+
+def test_a_bare_answer_joins_the_first_that_it_equals():
+    scripts = [solution(answer) for answer in ("5", "5 cm", "5 m", "5.0", "5 meters")]
+    assert vote(scripts, strategy="majority", max_samples=5).votes == {"5": 3, "5 m": 2}

@@ -86,8 +86,12 @@ class ConstrainedFormat(AnswerFormat):
 
     def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
         if self._options.json_schema is not None:
-            answer = json_key(reply) if finished else None
+            # A cut reply may lack only its end token, but a cut number may lack digits.
+            answer = json_key(reply) if finished or not reply[-1:].isdigit() else None
         elif self._options.choices is not None:
+            begun = [choice for choice in self._options.choices if choice.startswith(reply)]
+            if len(begun) == 1 and reply and not finished:  # The constraint allows no other way to go on.
+                reply = begun[0]
             answer = reply if reply in self._options.choices else None
         else:
             answer = reply if finished else None

@@ -9,6 +9,8 @@ SHORTEST_SCOUT = 64
 HEADROOM = 1.5
 """A sample runs beside others only if there are tokens for this many times the longest so far."""
 HEADROOM_WITHOUT_PAUSES = 3
+SHORT_ANSWER = 16
+"""An answer may take half the budget or, where that is too little to write one, this many tokens."""
 
 
 class Budget:
@@ -25,7 +27,7 @@ class Budget:
         self.spent = spent
         self.promised = 0
         """Granted to legs in flight, or held back for samples' answers."""
-        self.reserve = min(answer_tokens, self.left // 2)
+        self.reserve = min(answer_tokens, max(self.left // 2, min(self.left - 1, SHORT_ANSWER)))
         """What each unfinished sample has held back for its answer."""
 
     @property

@@ -60,7 +60,7 @@ class VoteOptions(BaseModel):
     max_tokens: PositiveInt | None = Field(None, description="The most tokens of reasoning in one sample.")
     max_seconds: float | None = Field(None, gt=0, description="Return the leader after this long.")
 
-    temperature: float | None = Field(None, ge=0, description="Default: the model's own, else 0.7.")
+    temperature: float | None = Field(None, ge=0, le=2, description="Default: the model's own, else 0.7.")
     top_p: float | None = Field(None, gt=0, le=1, description="Default: the model's own, else 0.95.")
     top_k: int | None = Field(None, ge=-1, description="Default: the model's own, else all tokens.")
 

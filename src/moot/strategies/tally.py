@@ -12,9 +12,13 @@ from moot.strategies.result import Sample
 
 @dataclass(slots=True)
 class Candidate:
-    answer: str
+    spellings: list[str]
     weight: float = 0.0
     samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def answer(self) -> str:
+        return self.spellings[0]
 
     def rank(self) -> tuple[float, float]:
         """Lower is better. A tie goes to the answer that was reached in fewer tokens."""
@@ -61,10 +65,15 @@ class Tally:
         return bool((yield from call(self._comparison or same_answer, a, b)))
 
     def _candidate_for(self, answer: str) -> Steps[Candidate]:
+        # Equality is not transitive: "5" equals "5 cm" and "5 m". So an answer must equal all that it joins.
         for candidate in self._candidates:
-            if (yield from self.equal(candidate.answer, answer)):
+            for spelling in candidate.spellings:
+                if not (yield from self.equal(spelling, answer)):
+                    break
+            else:
+                candidate.spellings.append(answer)
                 return candidate
-        self._candidates.append(Candidate(answer))
+        self._candidates.append(Candidate([answer]))
         return self._candidates[-1]
 
     def _rank(self) -> None:
