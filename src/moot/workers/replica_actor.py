@@ -1,7 +1,9 @@
 """The Ray actor that holds one engine."""
 
 import threading
+import warnings
 from collections import deque
+from typing import NamedTuple
 
 from moot.core.engine_info import EngineInfo, EngineStats
 from moot.core.engine_options import EngineOptions
@@ -15,19 +17,28 @@ GATHER_SECONDS = 0.05
 IDLE_SECONDS = 1.0
 
 
+class Started(NamedTuple):
+    info: EngineInfo
+    tokenizer: Tokenizer
+    notices: list[str]
+    """The warnings of the load. Nobody reads an actor's own output."""
+
+
 class ReplicaActor:
     """Errors meant for the user are returned, because Ray would wrap raised ones in a traceback."""
 
-    def start(self, model: str, options: EngineOptions) -> tuple[EngineInfo, Tokenizer] | MootError:
+    def start(self, model: str, options: EngineOptions) -> Started | MootError:
         from moot.engine.loader import start_engine
 
         self._outputs: deque[RequestOutput] = deque()
         self._busy, self._urgent = threading.Event(), threading.Event()
         try:
-            self._engine = start_engine(model, options)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                self._engine = start_engine(model, options)
         except (MootError, ValueError) as error:
             return _portable(error)
-        return self._engine.info, self._engine.tokenizer
+        return Started(self._engine.info, self._engine.tokenizer, [str(one.message) for one in caught])
 
     def submit(self, requests: list[Request]) -> MootError | None:
         try:

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import logging
 import threading
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
@@ -18,7 +19,7 @@ from moot.core.progress import Progress, no_progress
 from moot.core.request import Request
 from moot.engine.client import EngineClient, Listener
 from moot.text.tokenizer import Tokenizer
-from moot.workers.replica_actor import ReplicaActor
+from moot.workers.replica_actor import ReplicaActor, Started
 from moot.workers.replica_cluster import connect, share_devices
 from moot.workers.replica_ledger import Ledger
 
@@ -51,12 +52,14 @@ def start_replicas(
     )
     actors = [actor_class.remote() for _ in range(replicas)]
     try:
-        started: list[tuple[EngineInfo, Tokenizer]] = []
+        started: list[Started] = []
         for loading in [actor.start.remote(source, options) for actor in actors]:
             progress("Loading the replicas", len(started), replicas)
             if isinstance(outcome := ray.get(loading), MootError):
                 raise outcome
             started.append(outcome)
+        for notice in dict.fromkeys(notice for outcome in started for notice in outcome.notices):
+            warnings.warn(notice, stacklevel=2)
     except BaseException as error:
         for actor in actors:
             ray.kill(actor)
@@ -65,8 +68,8 @@ def start_replicas(
                 f"a replica did not start: {describe(getattr(error, 'cause', None) or error)}"
             ) from error
         raise
-    info, tokenizer = min(started, key=lambda outcome: outcome[0].max_seq_len)
-    cache = sum(outcome[0].kv_cache_tokens for outcome in started)
+    info, tokenizer, _ = min(started, key=lambda outcome: outcome.info.max_seq_len)
+    cache = sum(outcome.info.kv_cache_tokens for outcome in started)
     return ReplicaSet(ray, actors, replace(info, model=str(model), kv_cache_tokens=cache), tokenizer)
 
 
