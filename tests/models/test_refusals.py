@@ -24,6 +24,7 @@ def edit(path, **changes):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -78,3 +79,4 @@ def test_every_end_id_of_the_generation_config_stops(folder):
     for token in (2, 7, 9):
         (output,) = run(engine, request([5], allowed_token_ids=[token]))
         assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([token], "stop")
+        assert output.outputs[0].stop_reason == (None if token == 2 else token)

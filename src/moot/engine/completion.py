@@ -80,7 +80,7 @@ class Completion:
         if token in self.rules.stop_ids:
             if params.include_stop_str_in_output:
                 self._text.push(token, check_stop=False)
-            self.finish("stop", token if token in params.stop_token_ids else None)
+            self.finish("stop", None if token == self.rules.eos_token_id else token)
         elif (matched := self._text.push(token, check_stop=generated > params.min_tokens)) is not None:
             self.finish("stop", matched)
         elif self.guide is not None and not self.forced and self.guide.complete:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moot.core.errors import InputError
 from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Matrix
 from moot.models.checkpoint import Checkpoint
@@ -53,6 +54,12 @@ def load_decoder(
     tied, words = config.tied_embeddings, "model.embed_tokens.weight"
     if tied and words not in checkpoint:  # Either name of a tied pair may be the one that was saved.
         words = "lm_head.weight"
+    elif tied and "lm_head.weight" in checkpoint:
+        pair = (checkpoint.read(name, vocab, hidden) for name in (words, "lm_head.weight"))
+        if not torch.equal(*pair):
+            raise InputError(
+                "lm_head differs from the embeddings: set tie_word_embeddings to false in config.json"
+            )
     head = ops.matrix(checkpoint.read(words if tied else "lm_head.weight", vocab, hidden))
     embedding = ops.embedding(checkpoint.read(words, vocab, hidden), head if tied else None)
     layers = tuple(map(layer, range(len(config.attention))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from moot.kernels.cpu.vectors import (
     where,
 )
 
+_NAN: Any = np.float32(np.nan)
 SUM_BLOCK = 1024
 """Sums move from f32 lanes to an f64 this often, so that a long row loses no precision."""
 
@@ -34,7 +36,7 @@ def peak_of(row: Floats, size: int) -> float:
         values = load_first(row + i, size - i, MINUS_INFINITY)
         peaks = maximum(values, peaks)
         ordered &= bits_of(values == values)
-    return largest(peaks) if ordered == 2**LANES - 1 else np.float32(np.nan)
+    return largest(peaks) if ordered == 2**LANES - 1 else _NAN
 
 
 @outlined
