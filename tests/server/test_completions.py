@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moot import LLM, BeamSearchParams, SamplingParams
+from tests.server.harness import serving
 
 
 @pytest.fixture(scope="module")
@@ -208,3 +209,11 @@ def test_metrics_count_what_was_served(served):
     before = counts()
     served.complete(n=2, max_tokens=5, extra={"ignore_eos": True})
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [10, 2, 1]
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_beam_search": True, "top_k": -1}])
+def test_a_default_length_fits_a_context_that_the_cache_limits(tiny_model, extra):
+    with LLM(tiny_model, kv_cache_tokens=128, threads=1) as llm, serving(llm.engine) as server:
+        extra = extra | {"ignore_eos": True}
+        assert server.complete([5] * 120, extra=extra).usage.total_tokens == 128
+        assert server.chat("hi", extra=extra).usage.total_tokens == 128

@@ -246,3 +246,8 @@ def test_votes_over_llama_server():
                     llm.vote("2 + 3?", regex=r"\d", **settings)
         finally:
             process.terminate()
+
+
+def test_a_sample_that_has_filled_the_context_cannot_be_continued_but_fails_nothing(served):
+    task = run(connect(served), GenerationTask(messages=USER, append_str="x" * 1024, max_tokens=8))
+    assert (task.output_str, task.finish_reason, task.generated_tokens) == ("", "length", 0)

@@ -17,6 +17,7 @@ from moot.server.prompts import Prompt
 from moot.server.protocol import GenerationBody
 from moot.server.sampling import beam_params
 from moot.server.service import Service, off_loop_if
+from moot.workers.replicas import ReplicaSet
 
 # A write costs more than a small model's token, and on a CPU it is taken from the engine's cores. So each
 # other request in progress lengthens the pause between a stream's chunks, which then hold several tokens.
@@ -56,11 +57,15 @@ class Generation:
         self._streamed, self._paced = body.stream, body.stream_interval is None
         self._scoring_only = body.max_tokens == 0
         group = secrets.token_hex(8)
-        beam = beam_params(service, body, params) if body.use_beam_search else None
-        self._requests = [
-            Request(f"{group}-{place}", prompt.token_ids, params, group=group, beam=beam)
-            for place, prompt in enumerate(prompts)
-        ]
+        self._requests = []
+        for place, prompt in enumerate(prompts):
+            room = service.engine.info.max_seq_len - len(prompt.token_ids)
+            # Only a default can pass the context: a stated max_tokens that does has been refused.
+            fitted = params.replace(max_tokens=room) if (params.max_tokens or 0) > room else params
+            beam = beam_params(body, fitted, room) if body.use_beam_search else None
+            self._requests.append(
+                Request(f"{group}-{place}", prompt.token_ids, fitted, group=group, beam=beam)
+            )
         self._unfinished = {request.request_id: place for place, request in enumerate(self._requests)}
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[RequestOutput] = deque()
@@ -94,7 +99,7 @@ class Generation:
         with service.admission.room_for(samples):
             try:
                 slow = samples > 8 or params.structured_outputs is not None or bool(params.bad_words)
-                await off_loop_if(slow, self._submit)
+                await off_loop_if(slow or isinstance(service.engine, ReplicaSet), self._submit)
             except asyncio.CancelledError:
                 self._abort()
                 raise

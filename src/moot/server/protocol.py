@@ -213,7 +213,11 @@ class Message(BaseModel):
     @classmethod
     def _no_tools(cls, message: Any) -> Any:
         if isinstance(message, dict):
-            if message.get("role") in ("tool", "function") or message.get("tool_calls"):
+            if (
+                message.get("role") in ("tool", "function")
+                or message.get("tool_calls")
+                or message.get("function_call")
+            ):
                 raise ApiError(400, f"messages: {_NO_TOOLS}", param="messages")
             if message.get("content") is None and message.get("role") != "assistant":
                 raise ValueError("a message needs a role and a content")

@@ -36,13 +36,15 @@ def sampling_params(service: Service, body: GenerationBody, **route_fields: Any)
     return params
 
 
-def beam_params(service: Service, body: GenerationBody, params: SamplingParams) -> BeamSearchParams:
+def beam_params(body: GenerationBody, params: SamplingParams, room: int) -> BeamSearchParams:
+    if params.logprobs or params.prompt_logprobs is not None or params.extra_args:
+        raise ApiError(400, "beam search gives no top or prompt log-probabilities, and takes no vllm_xargs")
     refuse_settings(body, {"n", "temperature", "seed", *_BEAM_FIELDS}, "beam search")
     if body.temperature not in (None, 0, 1):
         raise ApiError(400, "temperature cannot be used with beam search", param="temperature")
     return BeamSearchParams(
         params.n,
-        params.max_tokens or service.engine.info.max_seq_len,
+        params.max_tokens or room,
         length_penalty=body.length_penalty,
         structured_outputs=params.structured_outputs,
         **{name: getattr(params, name) for name in _BEAM_FIELDS},
@@ -51,7 +53,7 @@ def beam_params(service: Service, body: GenerationBody, params: SamplingParams) 
 
 def changed_settings(body: GenerationBody) -> dict[str, Any]:
     """The stated settings that ask for something. Many clients state every default."""
-    stated = body.sampling().items()
+    stated = [item for item in body.sampling().items() if item != ("top_k", -1)]
     return {name: value for name, value in stated if value not in (getattr(_NEUTRAL, name), [], {})}
 
 

@@ -138,7 +138,14 @@ class OpenaiWorker(Worker):
                 dialect = self._dialect or await self._ask_for_dialect()
                 body = await request_body(client, self.model, dialect, task, settings) | self.extra_body
                 limit = settings.get("max_tokens", float("inf")) * settings.get("n", 1)
-                async with await self._open(body) as chunks:
+                try:
+                    chunks = await self._open(body)
+                except openai.BadRequestError as error:
+                    if not (task.append_str and _ASKS_TOO_MUCH.search(error.message)):
+                        raise
+                    reply.end_unfinished("length")  # The sample to be continued has filled the context.
+                    return
+                async with chunks:
                     async for chunk in chunks:
                         reply.add(chunk)
                         if reply.tokens > limit + bool(settings.get("echo")):  # The server heeds no limit.
