@@ -54,6 +54,7 @@ def refusal(response):
         ({"vote": {"regex": "("}, "stream": True}, "regex"),
         ({"vote": {"prompt_template": "{question}" * 50_000}}, "length"),
         ({"vote": {}, "n": 2}, "n cannot"),
+        ({"vote": {}, "guided_json": {"type": "object"}, "guided_whitespace_pattern": ""}, "plain schema"),
         ({"vote": {}, "logprobs": True}, "logprobs"),
     ],
 )

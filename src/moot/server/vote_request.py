@@ -118,7 +118,7 @@ def _options(
 
 
 def _answer_form(constraint: StructuredOutputsParams) -> Json:
-    shaped = constraint.whitespace_pattern or constraint.disable_any_whitespace
+    shaped = constraint.whitespace_pattern is not None or constraint.disable_any_whitespace
     if constraint.grammar is not None or shaped or constraint.disable_additional_properties:
         raise ApiError(400, "a vote's answer can be held to choices, a regex or a plain schema", param="vote")
     schema = {"type": "object"} if constraint.json_object else constraint.json
