@@ -1,8 +1,9 @@
 import queue
+from dataclasses import replace
 
 import pytest
 
-from moot import RequestOutputKind, StructuredOutputsParams
+from moot import BeamSearchParams, RequestOutputKind, StructuredOutputsParams
 from moot.core.errors import GenerationError, InputError
 from moot.engine.thread import EngineThread
 from tests.engines import open_engine, request, run
@@ -50,6 +51,15 @@ def test_a_large_group_does_not_starve_a_small_one(tiny_model):
     plans, small = record_plans(engine), request([4], max_tokens=2, ignore_eos=True)
     run(engine, *(request([5 + i], group="vote", max_tokens=2, ignore_eos=True) for i in range(20)), small)
     assert small in [span.sequence.job.request for span in plans[0].spans]
+
+
+def test_forced_tokens_and_beams_are_counted(tiny_model):
+    engine, constraint = open_engine(tiny_model, max_beam_width=2), {"regex": "The final [ab] answer is [cd]"}
+    (output,) = run(engine, request([4], n=2, max_tokens=50, structured_outputs=constraint))
+    sampled = sum(len(sample.token_ids) for sample in output.outputs)
+    assert engine.stats().generated_tokens == sampled
+    run(engine, replace(request([4]), beam=BeamSearchParams(2, 5, ignore_eos=True)))
+    assert engine.stats().generated_tokens == sampled + 1 + 2 * 4
 
 
 def test_the_context_ends_a_sample(tiny_model):

@@ -39,6 +39,7 @@ class BeamJob(Job):
             for rank, (token, logprob) in enumerate(top_tokens(result, row, self._considered), 1):
                 entry = Logprob(logprob, rank, self._tokenizer.token_text(token))
                 self._candidates.append(_Candidate(self._beams[parent][0] + logprob, parent, token, entry))
+            self.generated_tokens += 1
             del self.live[span.sequence]
             if not self.live:
                 self._select()

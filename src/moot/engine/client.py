@@ -27,6 +27,12 @@ class EngineClient(ABC):
         be quick. Each request's last output has `finished` set, even after an abort or a failure.
         """
 
+    def submit_waits(self, requests: Sequence[Request]) -> bool:
+        """Whether `submit` may take long enough that an event loop should leave it to a thread."""
+        settings = [request.params for request in requests]
+        compiles = any(params.structured_outputs is not None or params.bad_words for params in settings)
+        return compiles or any(params.n > 8 for params in settings) or len(settings) > 64
+
     @abstractmethod
     def abort(self, request_id: str) -> None:
         """End a request and free its pages. An unknown or finished id is ignored."""
@@ -58,10 +64,10 @@ class EngineClient(ABC):
                 self.abort(request.request_id)
 
         try:
-            if request.params.structured_outputs is None and request.params.n == 1:
-                submit()
-            else:  # Compiling a grammar or making many samples would stall the loop.
+            if self.submit_waits([request]):
                 await asyncio.to_thread(submit)
+            else:
+                submit()
             while not finished:
                 output = await outputs.get()
                 finished = output.finished

@@ -49,6 +49,7 @@ class Engine:
         self._jobs[job.request.request_id] = job
         self._changed[job] = None
         self._totals["prompt_tokens"] += len(job.prompt.tokens)
+        self._totals["generated_tokens"] += job.generated_tokens
         for sequence in job.take_started():
             self.scheduler.add(sequence)
 
@@ -114,7 +115,7 @@ class Engine:
         if job.cached_tokens is None:
             job.cached_tokens = min(span.start, len(job.prompt.tokens))
             totals["cached_prompt_tokens"] += job.cached_tokens
-        self._changed[job], length = None, len(sequence.completion.tokens)
+        self._changed[job], generated = None, job.generated_tokens
         try:
             if span.slot in result.failures:
                 raise GenerationError(result.failures[span.slot])
@@ -124,7 +125,7 @@ class Engine:
             self._end(job, "error", str(error))
             return
         self.scheduler.landed(span, last_row)
-        totals["generated_tokens"] += len(sequence.completion.tokens) - length
+        totals["generated_tokens"] += job.generated_tokens - generated
         if span.draft:
             totals["draft_tokens"] += len(span.draft)
             totals["accepted_draft_tokens"] += last_row - span.draws_from

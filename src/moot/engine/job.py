@@ -33,6 +33,7 @@ class Job(ABC):
         """The sequences that still need the model."""
         self.debug: HiddenStates | None = None
         self.cached_tokens: int | None = None
+        self.generated_tokens = 0
         self._tokenizer = tokenizer
         self._started: list[Sequence] = []
 

@@ -17,7 +17,9 @@ class SamplingJob(Job):
         params = self.params
         if self.prompt.unscored is not None:
             first.scored = True  # Forced text then waits for a step, so it cannot end the sample before one.
+        length = len(first.tokens)
         first.fast_forward()
+        self.generated_tokens = params.n * (len(first.tokens) - length)
         if first.finish_reason and self.prompt.unscored is not None:
             raise InputError("the prompt cannot be scored for a sample that has no token left to generate")
         self._samples = [first, *(first.fork() for _ in range(1, params.n))]
@@ -55,6 +57,7 @@ class SamplingJob(Job):
                 )
             completion.add(token, self._details(result, index) if completion.scored else None)
             jumped = completion.fast_forward()
+            self.generated_tokens += len(completion.tokens) - position
             self._changed[sequence.index] = None
             if completion.finish_reason:
                 del self.live[sequence]

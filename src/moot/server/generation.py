@@ -17,7 +17,6 @@ from moot.server.prompts import Prompt
 from moot.server.protocol import GenerationBody
 from moot.server.sampling import beam_params
 from moot.server.service import Service, off_loop_if
-from moot.workers.replicas import ReplicaSet
 
 # A write costs more than a small model's token, and on a CPU it is taken from the engine's cores. So each
 # other request in progress lengthens the pause between a stream's chunks, which then hold several tokens.
@@ -98,8 +97,7 @@ class Generation:
             )
         with service.admission.room_for(samples):
             try:
-                slow = samples > 8 or params.structured_outputs is not None or bool(params.bad_words)
-                await off_loop_if(slow or isinstance(service.engine, ReplicaSet), self._submit)
+                await off_loop_if(service.engine.submit_waits(self._requests), self._submit)
             except asyncio.CancelledError:
                 self._abort()
                 raise

@@ -135,10 +135,10 @@ class Batcher:
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         batch = self._batches.pop(loop)
-        if all(running.request.params.structured_outputs is None for running in batch):
-            self._submit(batch, loop)
-        else:  # Compiling a grammar would stall the loop.
+        if self._engine.submit_waits([running.request for running in batch]):
             loop.run_in_executor(None, self._submit, batch, loop)
+        else:
+            self._submit(batch, loop)
 
     def _submit(self, batch: Sequence[RunningTask], loop: asyncio.AbstractEventLoop) -> None:
         waiting = {running.request.request_id: running for running in batch}

@@ -143,6 +143,9 @@ class ReplicaSet(EngineClient):
                 for output in held:
                     self._deliver(ticket, output)
 
+    def submit_waits(self, requests: Sequence[Request]) -> bool:
+        return True  # For the replica's answer, which a lost one never gives.
+
     def abort(self, request_id: str) -> None:
         with self._lock:
             if (ticket := self._tickets.get(request_id)) is not None:
