@@ -35,7 +35,7 @@ def tiny_tokenizer(thinking=False):
 
 
 def write_tiny_model(folder, family="llama", *, dtype="float32", shard="5GB", thinking=False, **overrides):
-    """Write a two-layer model whose sizes fit no tile, with more logits (331) than its tokenizer has tokens."""
+    """Write a two-layer model whose sizes fit no tile, with more logits (331) than tokenizer tokens."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -76,10 +76,11 @@ def test_rotary_settings_in_the_older_spelling(tmp_path):
 
 
 PASSAGE = (
-    "A ferry leaves the harbour every 40 minutes and carries up to 120 people. On Saturday the first one left "
-    "at seven, half empty, and the crew counted 14 bicycles on deck. By noon the queue reached the fish market, "
-    "so the company sent a second boat. To find how many people crossed that day, add up each trip: "
-    "def total(trips):\n    return sum(trip.passengers for trip in trips)\n\nThe answer surprised everyone, because"
+    "A ferry leaves the harbour every 40 minutes and carries up to 120 people. On Saturday the first one "
+    "left at seven, half empty, and the crew counted 14 bicycles on deck. By noon the queue reached the "
+    "fish market, so the company sent a second boat. To find how many people crossed that day, add up each "
+    "trip: def total(trips):\n    return sum(trip.passengers for trip in trips)\n\n"
+    "The answer surprised everyone, because"
 )
 
 
