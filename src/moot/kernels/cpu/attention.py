@@ -133,7 +133,7 @@ def attend(
                 panels = (filled + 2 * LANES - 1) // (2 * LANES) * 2
                 call_with(tile, (
                     end - start, queries + start * padded_dim, 4 * padded_dim, panels, keys,
-                    2 * LANES * head_dim, head_dim, scores, 4 * PAGE_SIZE, 0, 2 * STREAM_AHEAD, 2 * LANES,
+                    2 * LANES * head_dim, head_dim, scores, 4 * PAGE_SIZE, 0, STREAM_AHEAD, 2 * LANES,
                 ))  # fmt: skip
                 for query in range(start, end):
                     visible = positions[owner] + 1 - base
@@ -146,7 +146,7 @@ def attend(
                         owner, member = owner + 1, 0
                 call_with(tile, (
                     end - start, scores, 4 * PAGE_SIZE, padded_dim // LANES, values, 2 * LANES * PAGE_SIZE,
-                    filled, sums + start * padded_dim, 4 * padded_dim, 1, 2 * STREAM_AHEAD, 2 * LANES,
+                    filled, sums + start * padded_dim, 4 * padded_dim, 1, STREAM_AHEAD, 2 * LANES,
                 ))  # fmt: skip
 
     for query in range(count * group):

@@ -20,7 +20,7 @@ from moot.kernels.cpu.vectors import (
     total,
 )
 
-STREAM_AHEAD = 2048
+STREAM_AHEAD = 4096
 """How many bytes ahead to prefetch weights that are used once."""
 
 

@@ -17,12 +17,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import llvmlite.binding
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from moot.kernels.cpu import codegen
-from moot.kernels.cpu.codegen import F32, FLOATS, I8, I16, I32, I64, SHORTS, at, broadcast, shuffle
+from moot.kernels.cpu.codegen import F32, FLOATS, I8, I32, I64, SHORTS, at, broadcast, shuffle
 from moot.kernels.cpu.host import FLOAT_ROWS, HAS_AVX2, INT8_ROWS, LANES, PAIRED_ROWS
 from moot.kernels.cpu.native import Bytes, primitive
 
@@ -31,6 +32,7 @@ GROUP = 64
 GROUP_BYTES = LANES * (GROUP + 2)
 """A panel's weights for one group, in pairs along the depth, and then their bf16 scales."""
 _HALF = LANES // 2
+_BYTES = ir.VectorType(I8, LANES)
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,16 @@ def _float_sums(
     return sums
 
 
-def _pair_products(b: ir.IRBuilder, x: ir.Value, weights: ir.Value) -> ir.Value:
-    """Multiply 16 int16 lanes and add neighbours, giving 8 int32 lanes."""
-    if HAS_AVX2:
-        return codegen.call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, _HALF), x, weights)
-    products = b.mul(b.sext(x, codegen.INTS), b.sext(weights, codegen.INTS))
-    return b.add(*(shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1)))
+def _add_pair_products(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, weights: ir.Value) -> ir.Value:
+    """Multiply 16 int16 lanes, and add each two neighbours to one of 8 int32 lanes."""
+    if not HAS_AVX2:
+        products = b.mul(b.sext(x, codegen.INTS), b.sext(weights, codegen.INTS))
+        even, odd = (shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1))
+        return b.add(sums, b.add(even, odd))
+    sums = b.add(sums, codegen.call(b, "llvm.x86.avx2.pmadd.wd", sums.type, x, weights))
+    # An empty instruction stops LLVM from regrouping the additions, for which it lacks the registers.
+    llvmlite.binding.initialize_native_asmparser()
+    return b.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0", [sums], side_effect=True)
 
 
 def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value]) -> list[list[ir.Value]]:
@@ -90,19 +96,19 @@ def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value])
     with cgutils.for_range(b, b.udiv(o.depth, I64(GROUP))) as group:
         start = b.mul(group.index, I64(GROUP_BYTES))
         exact = _zeros(b, ir.VectorType(I32, _HALF), rows, len(halves))
-        with codegen.rolled_loop(b, I64(GROUP // 2)) as pair:
-            step = b.add(b.mul(group.index, I64(GROUP // 2)), pair)
-            offset = b.add(start, b.mul(pair, I64(2 * LANES)))
-            pointers = [at(b, at(b, p, offset), half * LANES, ir.VectorType(I8, LANES)) for p, half in halves]
-            weights = [b.sext(b.load(pointer, align=1), SHORTS) for pointer in pointers]
+        with codegen.rolled_loop(b, I64(GROUP // 4)) as line:  # Two pairs fill a cache line.
+            pairs = [b.add(b.mul(line, I64(2)), I64(second)) for second in (0, 1)]
+            steps = [b.add(b.mul(group.index, I64(GROUP // 2)), pair) for pair in pairs]
             for panel in panels:
-                _prefetch(b, o, panel, step)
-            for row in range(rows):
-                x = b.bitcast(
-                    broadcast(b, _activation(b, o, row, step, I32), _HALF), ir.VectorType(I16, LANES)
-                )
-                for weight, slot in zip(weights, exact[row], strict=True):
-                    b.store(b.add(b.load(slot), _pair_products(b, x, weight)), slot)
+                _prefetch(b, o, panel, steps[0])
+            for pair, step in zip(pairs, steps, strict=True):
+                offset = b.add(start, b.mul(pair, I64(2 * LANES)))
+                pointers = [at(b, at(b, p, offset), half * LANES, _BYTES) for p, half in halves]
+                weights = [b.sext(b.load(pointer, align=1), SHORTS) for pointer in pointers]
+                for row in range(rows):
+                    x = b.bitcast(broadcast(b, _activation(b, o, row, step, I32), _HALF), SHORTS)
+                    for weight, slot in zip(weights, exact[row], strict=True):
+                        b.store(_add_pair_products(b, b.load(slot), x, weight), slot)
         end = b.add(start, I64(GROUP * LANES))
         scales = [half for panel in panels for half in codegen.widen_bfloat16(b, at(b, panel, end))]
         for row in range(rows):
@@ -139,7 +145,7 @@ def _define(tallest: int, paired: int, emit_sums: Callable[..., Any]) -> Callabl
 _bfloat16 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_bfloat16, 2))
 _float16 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_float16, 2))
 _float32 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_float32, 4))
-_int8 = _define(INT8_ROWS, 1, _int8_sums)
+_int8 = _define(INT8_ROWS, 0, _int8_sums)
 
 
 def _tile_function(index: int, precision: str) -> Callable[..., None]:
