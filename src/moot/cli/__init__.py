@@ -1,5 +1,6 @@
 """The `moot` command: it parses arguments and prints."""
 
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ BROKEN_PIPE = 141
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit: 0 on success, 2 for wrong input, 1 for any other failure."""
+    if arguments is None:  # The process is ours. Importing torch makes a million objects and no garbage.
+        gc.set_threshold(50_000, 2, 10)
     try:
         from moot.cli.app import run  # Here, so that Ctrl-C during the imports is quiet too.
 
@@ -24,4 +27,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = BROKEN_PIPE
     if arguments is None:  # The process is ending: another Ctrl-C should end it at once, with no traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        gc.freeze()  # Nor need they be searched for cycles on the way out.
     sys.exit(status)

@@ -68,10 +68,13 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, precision: str, arena
     for source, target in zip(panels.split(_PANELS_AT_ONCE), packed.split(_PANELS_AT_ONCE), strict=True):
         if precision == "int8":
             target.view(torch.int16).copy_(_quantized(source).flatten(1))
+            continue
+        rows = target.view(getattr(torch, precision)).unflatten(1, (inputs, LANES))
+        if precision == "bfloat16":  # As `_interleaved`, by halves, which PyTorch copies seven times as fast.
+            for first, half in enumerate(source.chunk(2, dim=1)):
+                rows[..., first::2].copy_(half.transpose(1, 2))
         else:
-            rows = source.transpose(1, 2)
-            rows = _interleaved(rows) if precision == "bfloat16" else rows
-            target.view(getattr(torch, precision)).view(rows.shape).copy_(rows)
+            rows.copy_(source.transpose(1, 2))
     if bias is not None:
         bias = _in_panels(bias.float()[:, None], gated).flatten().clone()
     return PackedMatrix(packed, bias, precision, outputs // 2 if gated else outputs, inputs, gated)
