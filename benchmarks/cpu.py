@@ -28,20 +28,17 @@ WORKLOADS = {
 EXTRA_WORKLOADS = {"deep": Workload(256, 1, 4000), "deep-end": Workload(4000, 1, 256)}
 
 
-def moot_seconds(llm: LLM, workload: Workload, seed: str | None = None) -> float:
-    """On a random prompt. Without a seed it is new each time, so nothing comes from the prefix cache."""
-    rng = random.Random(seed)
-    prompt = {"prompt_token_ids": rng.choices(range(100, 30000), k=workload.prompt)}
-    params = SamplingParams(
-        n=workload.samples,
-        temperature=0.9,
-        top_p=0.9,
-        max_tokens=workload.new_tokens,
-        ignore_eos=True,
-        seed=rng.getrandbits(32),
-    )
+def random_request(workload: Workload) -> tuple[list[int], SamplingParams]:
+    """The prompt is new each time, so nothing comes from the prefix cache."""
+    settings = {"temperature": 0.9, "top_p": 0.9, "ignore_eos": True, "seed": random.getrandbits(32)}
+    params = SamplingParams(n=workload.samples, max_tokens=workload.new_tokens, **settings)
+    return random.choices(range(100, 30000), k=workload.prompt), params
+
+
+def moot_seconds(llm: LLM, workload: Workload) -> float:
+    prompt, params = random_request(workload)
     start = time.perf_counter()
-    (output,) = llm.generate(prompt, params, use_tqdm=False)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
     seconds = time.perf_counter() - start
     assert sum(len(sample.token_ids) for sample in output.outputs) == workload.samples * workload.new_tokens
     return seconds
@@ -84,10 +81,13 @@ def main() -> None:
 
     for name in args.workloads:
         workload, ours, theirs = (WORKLOADS | EXTRA_WORKLOADS)[name], [], []
-        setting = peer and peer.best_setting(workload)
         for _ in range(args.repeats):
             ours.append(moot_seconds(llm, workload))
-            theirs += [peer.seconds(workload, setting)] if peer else []
+            if peer and not theirs:
+                first, setting = peer.best_setting(workload)
+                theirs.append(first)
+            elif peer:
+                theirs.append(peer.seconds(workload, setting))
         seconds, tokens = statistics.median(ours), workload.samples * workload.new_tokens
         read, operations = work(config, args.quantization or "bfloat16", workload)
         row = {

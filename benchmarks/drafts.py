@@ -11,18 +11,13 @@ from pathlib import Path
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
 from benchmarks.llama_cpp import Workload
+from benchmarks.turns import in_turns
 from moot import LLM
+from moot.core.engine_options import EngineOptions
+from moot.engine.loader import load_engine
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("questions", type=Path, help="JSON Lines with a `question` field")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--quantization", choices=["int8"])
-    parser.add_argument("--count", type=int, default=8)
-    parser.add_argument("--max-draft-len", type=int, default=4)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    args = parser.parse_args()
+def time_votes(args: argparse.Namespace) -> None:
     engines = [
         LLM(args.model, quantization=args.quantization, max_draft_len=n) for n in (0, args.max_draft_len)
     ]
@@ -49,8 +44,29 @@ def main() -> None:
     accepted = stats.accepted_draft_tokens / max(1, stats.draft_tokens)
     ratio = seconds[0] / seconds[1]
     print(f"votes: {seconds[0]:.1f} s to {seconds[1]:.1f} s, {ratio:.2f} times; {accepted:.0%} accepted")
+    for llm in engines:
+        llm.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("questions", type=Path, help="JSON Lines with a `question` field")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--count", type=int, default=6)
+    parser.add_argument("--max-draft-len", type=int, default=4)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    args = parser.parse_args()
+    if args.count:
+        time_votes(args)
+
+    options = [
+        EngineOptions.from_keywords(quantization=args.quantization, max_draft_len=n)
+        for n in (0, args.max_draft_len)
+    ]
+    stepped = [load_engine(args.model, each) for each in options]
     for name in args.workloads:
-        without, drafted = (moot_seconds(llm, WORKLOADS[name], seed=name) for llm in engines)
+        without, drafted = in_turns(stepped, WORKLOADS[name])
         print(f"{name}: {without:.1f} s to {drafted:.1f} s, {without / drafted:.2f} times", flush=True)
 
 

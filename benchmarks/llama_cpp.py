@@ -43,9 +43,16 @@ class LlamaCpp:
         result = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
         return result["t_pp"] + result["t_tg"] * new / result["tg"]
 
-    def best_setting(self, workload: Workload) -> Setting:
+    def best_setting(self, workload: Workload) -> tuple[float, Setting]:
+        """The fastest whole run. Steps only get slower, so a probe that already loses rules a setting out."""
         settings = [Setting(*choice) for choice in product((True, False), repeat=2)]
         if workload.samples == 1:  # One sequence has one cache either way.
             settings = settings[:2]
         steps = max(PROBE_TOKENS, 32 // workload.samples)
-        return min(settings, key=lambda setting: self.seconds(workload, setting, steps))
+        probes = {setting: self.seconds(workload, setting, steps) for setting in settings}
+        runs: list[tuple[float, Setting]] = []
+        # A unified cache slows most as it fills, which flatters its probe, so it is tried last.
+        for setting in sorted(settings, key=lambda setting: (setting.unified_cache, probes[setting])):
+            if not runs or probes[setting] < min(runs)[0]:
+                runs.append((self.seconds(workload, setting), setting))
+        return min(runs)
