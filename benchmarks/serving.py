@@ -86,19 +86,26 @@ async def stream_all(port, prompts, settings):
     return [text for text, _ in replies], sum(chunks for _, chunks in replies)
 
 
+def loop_seconds(process):
+    """The processor time of the server's main thread, which does all the HTTP."""
+    main = min(process.threads(), key=lambda thread: abs(thread.id - process.pid))
+    return main.user_time + main.system_time
+
+
 def compare_with_offline(arguments):
     clients, rounds = arguments.clients, arguments.rounds if "throughput" in arguments.checks else 1
     settings = {"max_tokens": arguments.tokens, "temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
     cache = clients * (arguments.tokens + 128)
     offline_seconds, served_seconds, equal, chunks = [], [], 0, 0
     with (
-        server(arguments, cache) as (port, _),
+        server(arguments, cache) as (port, process),
         LLM(arguments.model, kv_cache_tokens=cache, threads=arguments.threads) as llm,
     ):
         settings = {**llm.engine.info.sampling_defaults, **settings}
         params = [SamplingParams(seed=seed, **settings) for seed in range(clients)]
         llm.generate(["Warm up."] * 8, params[0].replace(max_tokens=4), use_tqdm=False)
         asyncio.run(stream_all(port, ["Warm up."] * 8, settings | {"max_tokens": 4}))
+        loop_before = loop_seconds(process)
         for turn in range(rounds):
             prompts = [f"{turn * clients + client} is a number. Here is why:" for client in range(clients)]
             started = time.perf_counter()
@@ -108,6 +115,7 @@ def compare_with_offline(arguments):
             texts, chunks = asyncio.run(stream_all(port, prompts, settings))
             served_seconds.append(time.perf_counter() - started)
             equal += sum(text == output.outputs[0].text for text, output in zip(texts, outputs, strict=True))
+        loop_share = (loop_seconds(process) - loop_before) / sum(served_seconds)
     tokens = clients * arguments.tokens
     share = statistics.median(a / b for a, b in zip(offline_seconds, served_seconds, strict=True))
     results = {
@@ -120,6 +128,7 @@ def compare_with_offline(arguments):
             "offline_tokens_per_second": [round(tokens / seconds) for seconds in offline_seconds],
             "served_tokens_per_second": [round(tokens / seconds) for seconds in served_seconds],
             "tokens_per_chunk": round(tokens / max(chunks, 1), 1),
+            "event_loop_busy": round(loop_share, 3),
             "median_share": round(share, 3),
             "passed": share >= LEAST_SHARE,
         },

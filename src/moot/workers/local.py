@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from moot.control import Capability, ChatTask, GenerationTask, StreamGenerationTask, TaskStatus, Worker
+from moot.control import Capability, ChatTask, GenerationTask
 from moot.control.task import shared_settings
 from moot.core.build_config import BuildConfig
 from moot.core.engine_options import EngineOptions
@@ -17,6 +17,7 @@ from moot.core.errors import InputError, describe
 from moot.core.request import Request
 from moot.core.sampling_params import RequestOutputKind, SamplingParams
 from moot.engine.client import EngineClient
+from moot.workers.generating import GeneratingWorker
 from moot.workers.local_requests import Batcher, RunningTask
 
 LISTENER_INTERVAL = 4
@@ -35,7 +36,7 @@ def _engine_options(keywords: Mapping[str, Any]) -> EngineOptions:
         raise InputError(describe(error)) from None
 
 
-class LocalWorker(Worker):
+class LocalWorker(GeneratingWorker):
     """Runs generation, streamed and chat tasks on an engine, or on the engine of a `moot.LLM`.
 
     `max_num_tokens` is the default `max_tokens`, and the other keywords are default sampling settings. A
@@ -110,40 +111,10 @@ class LocalWorker(Worker):
         if self.own_llm:
             self.engine.close()
 
-    async def generation_handler(self, task: GenerationTask) -> TaskStatus:
-        interval = 1 if task.streaming or task.streaming_output_flag else LISTENER_INTERVAL
-        await self._start(task, None if task.listener is None else interval).wait()
-        return TaskStatus.SUCCESS
-
-    async def stream_generation_handler(self, task: StreamGenerationTask) -> TaskStatus:
-        running = task.request_handle
-        if task.end_flag or (task.cancel_flag and running is None):
-            task.end_flag = True
-            return TaskStatus.SUCCESS
-        if not isinstance(running, RunningTask):
-            task.request_handle = running = self._start(task, max(task.streaming_step, 1))
-        try:
-            if task.cancel_flag:
-                running.abort()
-            await running.wait(None if task.cancel_flag else task.streaming_step)
-        finally:
-            if running.ended:
-                task.end_flag, task.request_handle = True, None
-        return TaskStatus.SUCCESS
-
-    async def chat_handler(self, task: ChatTask) -> TaskStatus:
-        before = task.generated_tokens
-        await self.generation_handler(task)
-        task.add_reply(task.prompt_token_count or 0, task.generated_tokens - before)
-        return TaskStatus.SUCCESS
-
-    task_handlers = {
-        GenerationTask: generation_handler,
-        StreamGenerationTask: stream_generation_handler,
-        ChatTask: chat_handler,
-    }
-
-    def _start(self, task: GenerationTask, stream_interval: int | None) -> RunningTask:
+    def _begin(self, task: GenerationTask, streaming_step: int | None) -> RunningTask:
+        stream_interval = streaming_step
+        if stream_interval is None and task.listener is not None:
+            stream_interval = 1 if task.streaming or task.streaming_output_flag else LISTENER_INTERVAL
         prompt = self._prompt(task)
         settings = task.settings(self._defaults)
         echo = self.engine.tokenizer.decode(prompt) if settings.pop("echo", False) else ""

@@ -10,9 +10,10 @@ from urllib.parse import urlsplit
 
 import openai
 
-from moot.control import ChatTask, GenerationTask, StreamGenerationTask, TaskStatus, Worker
+from moot.control import GenerationTask
 from moot.control.task import shared_settings
 from moot.core.errors import GenerationError, InputError, describe
+from moot.workers.generating import GeneratingWorker
 from moot.workers.remote_dialects import Dialect, Json, context_of, dialect_of
 from moot.workers.remote_reply import RemoteReply
 from moot.workers.remote_request import request_body
@@ -25,7 +26,7 @@ _LIMITS = ("max_tokens", "max_completion_tokens")
 _ASKS_TOO_MUCH = re.compile(r"context (length|size|window)|max_\w*tokens.{0,20} too large|max_model_len")
 
 
-class OpenaiWorker(Worker):
+class OpenaiWorker(GeneratingWorker):
     """Runs generation, streamed and chat tasks through an `openai.AsyncOpenAI` client.
 
     `max_tokens`, `temperature`, `top_p` and the other keywords are default sampling settings, which a task's
@@ -90,37 +91,8 @@ class OpenaiWorker(Worker):
         if self._owns_client:
             await self.async_client.close()
 
-    async def generation_handler(self, task: GenerationTask) -> TaskStatus:
-        await _Call(self, task).wait()
-        return TaskStatus.SUCCESS
-
-    async def stream_generation_handler(self, task: StreamGenerationTask) -> TaskStatus:
-        call = task.request_handle
-        if task.end_flag or (task.cancel_flag and call is None):
-            task.end_flag = True
-            return TaskStatus.SUCCESS
-        if not isinstance(call, _Call):
-            task.request_handle = call = _Call(self, task)
-        try:
-            if task.cancel_flag:
-                call.abort()
-            await call.wait(None if task.cancel_flag else task.streaming_step)
-        finally:
-            if call.ended:
-                task.end_flag, task.request_handle = True, None
-        return TaskStatus.SUCCESS
-
-    async def chat_handler(self, task: ChatTask) -> TaskStatus:
-        before = task.generated_tokens
-        await self.generation_handler(task)
-        task.add_reply(task.prompt_token_count or 0, task.generated_tokens - before)
-        return TaskStatus.SUCCESS
-
-    task_handlers = {
-        GenerationTask: generation_handler,
-        StreamGenerationTask: stream_generation_handler,
-        ChatTask: chat_handler,
-    }
+    def _begin(self, task: GenerationTask, streaming_step: int | None) -> "_Call":
+        return _Call(self, task)
 
     def _learn(self, cards: list[Json]) -> Dialect:
         card = next((card for card in cards if card["id"] == self.model), cards[0] if cards else {})
