@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from moot.core.errors import GenerationError, InputError
 from moot.core.sampling_params import SamplingParams
@@ -338,3 +339,44 @@ def test_unpickled_guides_share_one_compile(compiles):
     pickled = pickle.dumps(tiny.guide({"regex": "travels"}))
     assert [tiny.walk(pickle.loads(pickled), seed=0) for _ in range(3)] == ["travels"] * 3
     assert len(compiles) == 2
+
+
+def test_a_compile_that_cannot_start_is_tried_again(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    walker = Walker("byte_level")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        walker.guide(YES_NO)
+    assert not walker.factory._compiler._compiled  # An entry would be waited on for ever.
+    assert walker.accepts(YES_NO, "yes")
+
+
+def test_finding_forced_text_does_not_copy_the_sample(monkeypatch):
+    guide = tiny.write(tiny.guide({"grammar": 'start: (/[0-9]/ "key" ":")* "."'}), "1key:2")
+    monkeypatch.setattr(LLMatcher, "deep_copy", lambda _: pytest.fail("the matcher was copied"))
+    assert [tiny.text(guide.forced_tokens()) for _ in range(2)] == ["key:"] * 2
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: (/[0-9]/ "the answer" | "is " /[ab]+/ "!?")* "total."',
+        'start: item+\nitem: "[the " (item | /[ab]/) " end]"',
+        'start: "say " x "the end"\nx[stop="b"]: /[ab]*/',
+        'start: "say " x "the end"\nx[max_tokens=2]: /[ab]*/',
+        'start: "é" %json {"type": "array", "items": {"enum": ["value", "items"]}} "the end"',
+    ],
+)
+@given(random=st.randoms(use_true_random=False, note_method_calls=False))
+def test_looking_for_forced_text_changes_nothing(grammar, random):
+    looking, blind = (tiny.guide({"grammar": grammar}) for _ in range(2))
+    for _ in range(16):
+        forced = looking.forced_tokens()
+        assert blind.accepted(forced) == len(forced)
+        assert (tiny.allowed(looking), looking.complete) == (tiny.allowed(blind), blind.complete)
+        if (token := random.choice(tiny.allowed(blind))) == EOS:
+            break
+        looking.advance(token)
+        blind.advance(token)

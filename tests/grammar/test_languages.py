@@ -227,3 +227,9 @@ def test_a_wrong_constraint_gets_one_short_line(constraint, message):
 def test_the_deepest_grammar_allowed_does_not_overflow_the_stack():
     rules = "".join(f"r{n}: " + "(/[ac]/ " * 25 + f"r{n + 1}" + ")?" * 25 + "\n" for n in range(990))
     assert tiny.accepts({"grammar": f'start: r0\n{rules}r990: "b"'}, "acca")
+
+
+@pytest.mark.parametrize("schema", ["null", "[1]", '"{}"', '{"const": "\\ud800"}', '{"const": NaN}', "{"])
+def test_a_wrong_schema_in_a_grammar_is_an_input_error(schema):
+    with pytest.raises(InputError, match="%json schema"):
+        tiny.guide({"grammar": f"start: %json {schema}"})

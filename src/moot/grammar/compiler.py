@@ -56,14 +56,15 @@ class Compiler:
 
     def matcher(self, source: str) -> LLMatcher:
         """A matcher of its own for the caller, at the start of the Lark grammar `source`."""
-        mine: Future[LLMatcher] = Future()
         with self._cache_lock:
-            compiled = self._compiled.setdefault(source, mine)
+            if (compiled := self._compiled.get(source)) is None:
+                compiled = Future()
+                # Started before it is listed, so that nobody waits for a compile that never began.
+                _start_on_deep_stack(self._fulfil, compiled, source)
+                self._compiled[source] = compiled
             self._compiled.move_to_end(source)
             if len(self._compiled) > CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-        if compiled is mine:
-            _start_on_deep_stack(self._fulfil, mine, source)
         return compiled.result().deep_copy()
 
     def __reduce__(self) -> tuple[Any, ...]:

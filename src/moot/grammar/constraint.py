@@ -12,6 +12,7 @@ from moot.grammar.compiler import Compiler, brief
 
 PROBED_STRETCH = 128
 """A probe costs a mask a byte, so one token in this many is drawn, and other requests get their step."""
+_LONGEST_PROBE = 256
 
 
 def allow(row: np.ndarray, token: int) -> None:
@@ -31,7 +32,7 @@ class Grammar:
     end_ids: frozenset[int]
     """The tokens that end a sample. They are allowed only where the grammar accepts."""
     probed: bool
-    """Forced text is found by `Vocabulary.probe_forced`, and not by llguidance."""
+    """Forced text is found from masks, and not by llguidance."""
 
 
 class Constraint:
@@ -43,6 +44,7 @@ class Constraint:
         self._end_ids = grammar.end_ids
         self._textual_end_ids = grammar.end_ids - grammar.compiler.control_ids
         self._tokens = list(tokens)
+        self._probes_in_place = True
         self._replay()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,8 +87,7 @@ class Constraint:
             return []
         if self.grammar.probed:
             room = PROBED_STRETCH - 1 - len(self._tokens) % PROBED_STRETCH
-            vocabulary = self.grammar.compiler.vocabulary
-            forced = vocabulary.probe_forced(self._matcher, self._bitmask())[:room] if room else []
+            forced = self._probe()[:room] if room else []
         else:
             forced = self._matcher.compute_ff_tokens()
         return forced if self._end_ids.isdisjoint(forced) else self._before_end(forced)
@@ -106,6 +107,26 @@ class Constraint:
         return control_token < self._vocab_size and bool(
             self._bitmask()[control_token >> 3] >> (control_token & 7) & 1
         )
+
+    def _probe(self) -> list[int]:
+        """The tokens that must come next, found a byte at a time from masks.
+
+        llguidance's own search has no bound, and never returns on a grammar such as `/a+/ "ab"`.
+        """
+        vocabulary = self.grammar.compiler.vocabulary
+        if (byte := vocabulary.forced_byte(self._bitmask())) is None:
+            return []
+        # A copy costs as much as the sample is long, so it is only for a matcher that could not go back.
+        scout = self._matcher if self._probes_in_place else self._matcher.deep_copy()
+        taken: list[int] = []
+        while byte is not None and len(taken) < _LONGEST_PROBE and scout.consume_token(byte):
+            taken.append(byte)
+            byte = vocabulary.forced_byte(scout.compute_bitmask())
+        tokens = vocabulary.merged(taken, final=scout.is_stopped())
+        if self._probes_in_place and (scout.is_error() or not scout.rollback(len(taken))):
+            self._probes_in_place = False
+            self._replay()
+        return tokens[: self._matcher.validate_tokens(tokens)]
 
     def _before_end(self, tokens: Sequence[int]) -> list[int]:
         return list(takewhile(lambda t: 0 <= t < self._vocab_size and t not in self._end_ids, tokens))

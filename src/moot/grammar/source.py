@@ -76,12 +76,13 @@ def _with_checked_schemas(lark: str) -> str:
     for match in _INLINE_SCHEMA.finditer(lark):
         if match["directive"] and match.start() >= done:
             try:
-                schema, end = json.JSONDecoder().raw_decode(lark, match.end())
+                _, end = json.JSONDecoder().raw_decode(lark, match.end())
+                constraint = StructuredOutputsParams(json=lark[match.end() : end])
             except (ValueError, RecursionError) as error:
                 raise InputError(
                     f"a %json schema in the grammar cannot be read: {describe(error)}"
                 ) from error
-            parts += [lark[done : match.start()], _from_schema(StructuredOutputsParams(json=schema))]
+            parts += [lark[done : match.start()], _from_schema(constraint)]
             done = end
     return "".join([*parts, lark[done:]])
 

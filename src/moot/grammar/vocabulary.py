@@ -3,12 +3,11 @@
 from functools import cache, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from moot.text.pieces import Pieces
 
 _LONGEST_FORCED_RUN = 2048
-_LONGEST_PROBE = 256
 _SPECIAL_MARK = b"\xff"  # To llguidance, a token that starts with this byte is not text.
 # Sets of tokens that a mask can allow at a stroke. llguidance's own suit plain JSON strings; ours suit
 # patterns such as [\w ]{1,200}, whose masks would each walk the whole vocabulary.
@@ -36,31 +35,18 @@ class Vocabulary:
         self._first_bytes = np.array([piece[0] if piece else -1 for piece in tokens], np.int16)
         self._starting_otherwise = cache(self._tokens_not_starting)
 
-    def probe_forced(self, matcher: LLMatcher, mask: bytes) -> list[int]:
-        """The tokens that must come next, found a byte at a time from masks, of which `mask` is the first.
+    def forced_byte(self, mask: bytes) -> int | None:
+        """The one-byte token that every token of the mask starts with, if there is one."""
+        allowed = int.from_bytes(mask, "little")
+        byte = self._tokens[allowed.bit_length() - 1][:1]
+        if byte not in self._byte_tokens or allowed & self._starting_otherwise(byte[0]):
+            return None
+        return self._byte_tokens[byte]
 
-        llguidance's own search has no bound, and never returns on a grammar such as `/a+/ "ab"`.
-        """
-        text, scout = b"", None
-        while len(text) < _LONGEST_PROBE:
-            allowed = int.from_bytes(mask, "little")
-            byte = self._tokens[allowed.bit_length() - 1][:1]
-            if byte not in self._byte_tokens or allowed & self._starting_otherwise(byte[0]):
-                break
-            scout = scout or matcher.deep_copy()
-            if not scout.consume_token(self._byte_tokens[byte]):
-                break
-            text += byte
-            mask = scout.compute_bitmask()
-        if scout is None:
-            return []
-        # If more may follow, a last token that could merge with it is left to the model.
-        tokens = (
-            self.llguidance.tokenize_bytes(text)
-            if scout.is_stopped()
-            else self.llguidance.tokenize_partial(text)[0]
-        )
-        return tokens[: matcher.validate_tokens(tokens)]
+    def merged(self, tokens: list[int], *, final: bool) -> list[int]:
+        """Their text as the tokenizer splits it, less a last token that could merge with what may follow."""
+        text = b"".join([self._tokens[token] for token in tokens])
+        return self.llguidance.tokenize_bytes(text) if final else self.llguidance.tokenize_partial(text)[0]
 
     def _tokens_not_starting(self, byte: int) -> int:
         return int.from_bytes(np.packbits(self._first_bytes != byte, bitorder="little").tobytes(), "little")
