@@ -165,6 +165,8 @@ def test_chat_options_reach_the_template():
         ([USER], {"chat_template": "{% if"}, "chat template failed"),
         ([USER], {"continue_final_message": True}, "add_generation_prompt"),
         ([USER], {"tokenize": True}, "tokenize"),
+        ([USER], {"messages": []}, "messages cannot be"),
+        ([USER], {"self": 1}, "self cannot be"),
     ],
 )
 def test_a_wrong_conversation_is_refused(messages, options, message):

@@ -11,6 +11,7 @@ _RESERVED_NAMES = frozenset(
         "conversation",
         "conversations",
         "messages",
+        "self",
         "tokenize",
         "padding",
         "truncation",
