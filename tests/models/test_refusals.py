@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from moot.core.errors import InputError
 from moot.kernels.backend import Backend
+from moot.models.config import read_config
 from tests.engines import open_engine, request, run
 
 
@@ -80,3 +81,34 @@ def test_every_end_id_of_the_generation_config_stops(folder):
         (output,) = run(engine, request([5], allowed_token_ids=[token]))
         assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([token], "stop")
         assert output.outputs[0].stop_reason == (None if token == 2 else token)
+
+
+@pytest.mark.parametrize("stated", ["27", ["27"], 27.0])
+def test_an_end_id_is_read_as_one_number(folder, stated):
+    edit(folder / "generation_config.json", eos_token_id=stated)
+    assert read_config(folder).eos_token_ids == (27, 2)
+
+
+@pytest.mark.parametrize("stated", ["<|im_end|>", [2.5], {"2": 1}])
+def test_an_end_id_that_is_no_number_is_refused(folder, stated):
+    edit(folder / "generation_config.json", eos_token_id=stated)
+    with pytest.raises(InputError, match="eos_token_id must be"):
+        read_config(folder)
+
+
+def test_a_wrong_sampling_default_is_left_out_with_a_warning(folder):
+    edit(folder / "generation_config.json", temperature="0.6", top_p=0, top_k=20.0)
+    with pytest.warns(UserWarning, match="generation_config.json is not used: top_p"):
+        assert read_config(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+def test_a_hub_model_is_refused_before_its_weights_are_fetched(folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
+    )
+    edit(folder / "config.json", hidden_act="gelu")
+    with pytest.raises(InputError, match="gelu"):
+        open_engine("someone/tiny")
+    assert "config.json" in asked and not any("safetensors" in pattern for pattern in asked)

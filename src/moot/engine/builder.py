@@ -8,14 +8,16 @@ from moot.core.build_config import BuildConfig
 from moot.core.engine_options import EngineOptions
 from moot.core.progress import Progress, no_progress
 from moot.engine.devices import open_backend
-from moot.engine.folder import replacing, require_replaceable, write_manifest
+from moot.engine.folder import write_manifest
 from moot.engine.loader import load_model
 from moot.engine.memory_plan import MemoryPlan, plan_memory, require_room_for_weights
 from moot.engine.profiles import Profiles
-from moot.engine.source import Source, open_source, preview_source
+from moot.engine.replacement import replacing, require_replaceable
+from moot.engine.source import Source, open_source
 from moot.engine.tuning import tune
 from moot.kernels.backend import Backend
 from moot.kernels.cpu.backend import CpuBackend
+from moot.models.checkpoint import local_folder
 from moot.models.packed_weights import write_packed
 
 _MODEL_FILES = ("config.json", "generation_config.json")
@@ -48,7 +50,7 @@ def plan_engine(
     """Fails where a build would, as far as that shows without the weights."""
     if out is not None:
         require_replaceable(out)
-    source = preview_source(model, options, progress)
+    source = open_source(model, options, progress, weights=False)
     build = source.options.build_config.resolved(source.config.max_positions)
     ops = open_backend(source.options, source.dtype, progress)
     try:
@@ -100,7 +102,6 @@ def build_engine(
 
 def _public_name(model: str | Path, revision: str | None) -> str:
     """An engine is made to be copied, so it names no path on this machine."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if folder := local_folder(model):
         return folder.resolve().name
     return f"{model}@{revision}" if revision else str(model)

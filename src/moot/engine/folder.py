@@ -2,12 +2,8 @@
 
 import json
 import mmap
-import os
-import tempfile
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,11 +13,12 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, field_serializer, model
 from moot.core.build_config import BuildConfig
 from moot.core.errors import InputError, describe
 from moot.kernels.backend import Backend
-from moot.models.checkpoint import read_json
+from moot.models.checkpoint import has_weights, read_json
+from moot.models.packed_weights import DATA_FILE, INDEX_FILE, is_mapped
 
 MANIFEST = "engine.json"
 FORMAT, VERSION = "moot-engine", 1
-_REQUIRED_FILES = ("config.json", "tokenizer.json", "weights.json", "weights.moot")
+_REQUIRED_FILES = ("config.json", "tokenizer.json", INDEX_FILE, DATA_FILE)
 _CHUNK = 32 << 20
 
 
@@ -73,7 +70,7 @@ class Manifest(_Record):
 
     def is_mapped_by(self, ops: Backend) -> bool:
         """Whether the weights stay in the file, where the system counts their memory as free."""
-        return ops.device.type == "cpu" and ops.precision == self.precision
+        return is_mapped(ops, self.precision)
 
     @field_serializer("build_config")
     def _as_upstream(self, build: BuildConfig) -> dict[str, Any]:
@@ -94,9 +91,7 @@ def damaged(folder: Path, reason: str) -> InputError:
 
 def is_engine(folder: Path) -> bool:
     """Whether it was meant to be one, however damaged. A checkpoint may hold any other file."""
-    return not any(folder.glob("model*.safetensors")) and any(
-        (folder / name).exists() for name in (MANIFEST, "weights.moot")
-    )
+    return not has_weights(folder) and any((folder / name).exists() for name in (MANIFEST, DATA_FILE))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -129,69 +124,14 @@ def verify(folder: Path, manifest: Manifest) -> None:
             raise damaged(folder, f"{name} has changed since it was written")
 
 
-def _files(folder: Path) -> dict[str, Path]:
+def files_in(folder: Path) -> dict[str, Path]:
     found = sorted(path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {path.relative_to(folder).as_posix(): path for path in found}
 
 
 def write_manifest(folder: Path, **fields: Any) -> Manifest:
     """Vouch for the files that are in the folder now."""
-    files = {name: Fingerprint.of(path) for name, path in _files(folder).items()}
+    files = {name: Fingerprint.of(path) for name, path in files_in(folder).items()}
     manifest = Manifest(written_by=f"moot {version('moot')}", files=files, **fields)
     (folder / MANIFEST).write_text(json.dumps(manifest.model_dump(mode="json"), indent=2) + "\n")
     return manifest
-
-
-def require_replaceable(out: Path) -> None:
-    """Nothing may be lost but the files of an engine."""
-    if out.is_dir() and (out.samefile(".") or out.resolve().is_mount()):
-        raise InputError(
-            f"a build replaces its whole folder, so {out} cannot be the working directory or a mount point: "
-            f"choose a folder inside it, such as {out / 'engine'}"
-        )
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not out.is_dir() or not is_engine(out):
-        raise InputError(f"{out} exists and is not an engine, so it is left alone: choose another folder")
-    try:
-        known = {MANIFEST, *read_manifest(out).files}
-    except InputError:
-        raise InputError(
-            f"{out} is not an engine that this Moot can read, so it is left alone: "
-            "remove it or choose another folder"
-        ) from None
-    if foreign := [name for name in _files(out) if name not in known]:
-        raise InputError(
-            f"{out} holds {foreign[0]}, which is no part of an engine: move it or choose another folder"
-        )
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def replacing(out: Path) -> Iterator[Path]:
-    """An empty folder that becomes `out` if the block succeeds. A running engine keeps its old mapping."""
-    require_replaceable(out)
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".moot-build-", dir=out.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        for path in (*new.rglob("*"), new):
-            _flush(path)
-        require_replaceable(out)  # A build takes long enough for that to change.
-        try:
-            if out.exists():
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if old.exists() and not out.exists():
-                old.rename(out)
-        _flush(out.parent)

@@ -10,8 +10,8 @@ from moot.core.errors import describe
 from moot.core.progress import Progress
 from moot.engine.folder import Manifest, damaged, is_engine, read_manifest, verify
 from moot.kernels.backend import Backend
-from moot.models.checkpoint import Checkpoint, fetch_checkpoint, read_json
-from moot.models.config import ModelConfig, read_config
+from moot.models.checkpoint import Checkpoint, fetch_checkpoint, has_weights, local_folder
+from moot.models.config import ModelConfig, read_config, stated_dtype
 from moot.models.decoder import Decoder
 from moot.models.packed_weights import PackedWeights
 from moot.models.weights import load_decoder
@@ -36,42 +36,28 @@ class Source:
                 stacklevel=2,
             )
         try:
-            weights = PackedWeights(self.folder, self.config, self.dtype, self.manifest.precision)
-            return weights.decoder(ops, progress)
+            weights = PackedWeights(self.folder, ops, self.dtype, self.manifest.precision)
+            return weights.decoder(self.config, progress)
         except ValueError as error:
             raise damaged(self.folder, describe(error)) from None
 
 
-def open_source(model: str | Path, options: EngineOptions, progress: Progress) -> Source:
-    folder = fetch_checkpoint(model, options.revision, progress, check=read_config)
-    if not is_engine(folder):
-        return Source(folder, read_config(folder), Checkpoint(folder).precision, options)
-    manifest = read_manifest(folder)
-    progress("Checking the engine", 0, 0)
-    verify(folder, manifest)
-    return Source(folder, read_config(folder), manifest.dtype, _over(manifest, options), manifest)
-
-
-class _SmallFilesFetched(Exception):
-    """Leaves a download before its weights."""
-
-
-def preview_source(model: str | Path, options: EngineOptions, progress: Progress) -> Source:
-    """As `open_source`, with no weights downloaded. Without them, the dtype is the one in config.json."""
-
-    def stop(folder: Path) -> None:
-        raise _SmallFilesFetched(folder)
-
-    try:
-        folder = fetch_checkpoint(model, options.revision, progress, check=stop)
-    except _SmallFilesFetched as fetched:
-        folder = fetched.args[0]
-    else:
-        if is_engine(folder) or any(folder.glob("model*.safetensors")):
-            return open_source(folder, options, progress)
-    config, raw = read_config(folder), read_json(folder / "config.json")
-    stated = raw.get("dtype") or raw.get("torch_dtype")
-    return Source(folder, config, stated if stated in ("bfloat16", "float16") else "float32", options)
+def open_source(
+    model: str | Path, options: EngineOptions, progress: Progress, *, weights: bool = True
+) -> Source:
+    """With `weights=False` none are downloaded, and without them the dtype is the one in config.json."""
+    folder = fetch_checkpoint(model, options.revision, progress, weights=False)
+    if is_engine(folder):
+        manifest = read_manifest(folder)
+        progress("Checking the engine", 0, 0)
+        verify(folder, manifest)
+        return Source(folder, read_config(folder), manifest.dtype, _over(manifest, options), manifest)
+    config = read_config(folder)  # A model that cannot run is refused before its weights come.
+    if weights:
+        folder = fetch_checkpoint(model, options.revision, progress)
+    elif not (local_folder(model) and has_weights(folder)):  # The hub's cache may hold only some shards.
+        return Source(folder, config, stated_dtype(folder), options)
+    return Source(folder, config, Checkpoint(folder).precision, options)
 
 
 def _over(manifest: Manifest, options: EngineOptions) -> EngineOptions:

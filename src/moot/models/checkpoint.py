@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,28 +18,33 @@ if TYPE_CHECKING:
 _PRECISIONS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
-def fetch_checkpoint(
-    model: str | Path,
-    revision: str | None = None,
-    progress: Progress = no_progress,
-    *,
-    check: Callable[[Path], object] | None = None,
-) -> Path:
-    """A model's folder, downloaded if it is a hub id. `check` can refuse it before the weights come."""
+def local_folder(model: str | Path) -> Path | None:
+    """The folder that `model` names, or None if it can only be a hub id."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"a model is a hub id or a folder, not {type(model).__name__}")
-    folder = Path(os.path.expanduser(model))  # Unlike pathlib, os.path does not raise for an impossible name.
     if not str(model).strip():
         raise InputError("the model's name is empty: give a hub id or a folder")
-    if os.path.isdir(folder):
-        if revision is not None:
-            raise InputError(f"revision is for hub models, and {folder} is a folder")
-        return folder
-    if os.path.exists(folder):
-        raise InputError(
-            f"{folder} is a file: give the folder that holds config.json and .safetensors weights"
-        )
-    return download(str(model), revision, progress, check)
+    path = os.path.expanduser(model)  # Unlike pathlib, os.path does not raise for an impossible name.
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path):
+        raise InputError(f"{path} is a file: give the folder that holds config.json and .safetensors weights")
+    return None
+
+
+def fetch_checkpoint(
+    model: str | Path, revision: str | None = None, progress: Progress = no_progress, *, weights: bool = True
+) -> Path:
+    """A model's folder, downloaded if it is a hub id: whole, or only its configuration and tokenizer."""
+    if (folder := local_folder(model)) is None:
+        return download(str(model), revision, progress, weights=weights)
+    if revision is not None:
+        raise InputError(f"revision is for hub models, and {folder} is a folder")
+    return folder
+
+
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

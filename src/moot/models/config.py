@@ -1,20 +1,24 @@
 """What Moot needs to know of an architecture, read through transformers."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from moot.core.errors import InputError, describe
+from moot.core.sampling_params import SamplingParams
 from moot.kernels.records import AttentionShape
 from moot.models.checkpoint import read_json
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_IDS = TypeAdapter(list[int])
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,28 @@ def _rotary(config: Any, head_dim: int) -> tuple[Tensor, float, int]:
     return frequencies, scale, longest
 
 
-def _ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else [int(token) for token in value]
+def _end_ids(settings: dict[str, Any]) -> list[int]:
+    stated = settings.get("eos_token_id")
+    try:
+        return (
+            [] if stated is None else _IDS.validate_python(stated if isinstance(stated, list) else [stated])
+        )
+    except ValidationError:
+        raise ValueError(f"eos_token_id must be a token id or a list of them, not {stated!r:.60}") from None
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    """Checked now, or a wrong one would fail every request that does not set it, as if it were its own."""
+    defaults = {}
+    for name in _SAMPLING_DEFAULTS:
+        if (value := generation.get(name)) is not None:
+            try:
+                defaults[name] = getattr(SamplingParams(**{name: value}), name)
+            except ValidationError as error:
+                warnings.warn(
+                    f"a value in generation_config.json is not used: {describe(error)}", stacklevel=2
+                )
+    return defaults
 
 
 def _interpret(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
@@ -102,7 +126,7 @@ def _interpret(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
             f"the layer type {min(unknown)} is not supported; only full and sliding attention are"
         )
     frequencies, rotary_scale, max_positions = _rotary(config, head_dim)
-    ends = _ids(generation.get("eos_token_id")) + _ids(raw.get("eos_token_id"))
+    ends = _end_ids(generation) + _end_ids(raw)
     return ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -117,9 +141,7 @@ def _interpret(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
         frequencies=tuple(frequencies.tolist()),
         rotary_scale=float(rotary_scale),
         eos_token_ids=tuple(token for token in dict.fromkeys(ends) if 0 <= token < config.vocab_size),
-        sampling_defaults={
-            name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None
-        },
+        sampling_defaults=_sampling_defaults(generation),
     )
 
 
@@ -131,3 +153,10 @@ def read_config(folder: Path) -> ModelConfig:
         raise
     except Exception as error:  # transformers raises many kinds for a wrong value.
         raise InputError(f"the configuration in {folder} is not valid: {describe(error)}") from error
+
+
+def stated_dtype(folder: Path) -> str:
+    """What config.json says of the weights, for when they are not there to be looked at."""
+    raw = read_json(folder / "config.json")
+    stated = raw.get("dtype") or raw.get("torch_dtype")
+    return stated if stated in ("bfloat16", "float16") else "float32"

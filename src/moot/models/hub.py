@@ -1,6 +1,5 @@
 """Download a model's files from the Hugging Face hub."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +34,14 @@ def _reporting_bar(stage: str, progress: Progress) -> type:
     return Bar
 
 
-def download(
-    model: str, revision: str | None, progress: Progress, check: Callable[[Path], object] | None
-) -> Path:
+def download(model: str, revision: str | None, progress: Progress, *, weights: bool) -> Path:
     """With no network, the hub's cache serves what it has."""
     from huggingface_hub import errors, snapshot_download
 
-    def fetch(patterns: list[str]) -> Path:
-        bar = _reporting_bar(f"Downloading {model}", progress)
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=bar))
-
+    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
+    bar = _reporting_bar(f"Downloading {model}", progress)
     try:
-        if check is not None:
-            check(fetch(_SMALL_FILES))
-        return fetch(_SMALL_FILES + _WEIGHT_FILES)
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except errors.HFValidationError:
         raise InputError(f"the model {model} is neither a folder nor a hub id") from None
     except errors.GatedRepoError:

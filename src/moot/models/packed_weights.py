@@ -16,7 +16,8 @@ from moot.kernels.cpu.packing import PackedMatrix
 from moot.kernels.cpu.unpacking import from_bytes, unpack
 from moot.models.checkpoint import read_json
 from moot.models.config import ModelConfig
-from moot.models.decoder import Decoder, Layer
+from moot.models.decoder import Decoder
+from moot.models.layers import read_layers
 
 DATA_FILE = "weights.moot"
 INDEX_FILE = "weights.json"
@@ -52,11 +53,17 @@ def write_packed(decoder: Decoder, folder: Path, progress: Progress) -> None:
     (folder / INDEX_FILE).write_text(json.dumps(index) + "\n")
 
 
+def is_mapped(ops: Backend, precision: str) -> bool:
+    """Whether this back end multiplies by the bytes of a file in this precision as they are."""
+    return isinstance(ops, CpuBackend) and ops.precision == precision
+
+
 class PackedWeights:
     """Kernels index raw memory, so every array is checked against the config. Raises `ValueError`."""
 
-    def __init__(self, folder: Path, config: ModelConfig, dtype: str, precision: str) -> None:
-        self._config, self._dtype, self._precision = config, dtype, precision
+    def __init__(self, folder: Path, ops: Backend, dtype: str, precision: str) -> None:
+        self._ops, self._dtype, self._precision = ops, dtype, precision
+        self._mapped = is_mapped(ops, precision)
         self._index = read_json(folder / INDEX_FILE)
         with open(folder / DATA_FILE, "rb") as file:
             region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # PyTorch wants it writable.
@@ -64,58 +71,36 @@ class PackedWeights:
             region.madvise(mmap.MADV_HUGEPAGE)
         self._data = torch.frombuffer(region, dtype=torch.uint8)
 
-    def maps(self, ops: Backend) -> bool:
-        """Whether this back end multiplies by the file's bytes as they are."""
-        return isinstance(ops, CpuBackend) and ops.precision == self._precision
-
-    def decoder(self, ops: Backend, progress: Progress) -> Decoder:
-        config = self._config
-        hidden, inner, vocab = config.hidden_size, config.intermediate_size, config.vocab_size
-        heads, kv_heads, head_dim, _ = config.attention[0]
-
-        def norm(name: str, size: int = hidden) -> Tensor:
-            if len(values := self._floats(name)) != size:
-                raise ValueError(f"{name} has {len(values)} values instead of {size}")
-            return ops.vector(values)
-
-        def matrix(name: str, outputs: int, inputs: int, gated: bool = False) -> Matrix:
-            packed = self._matrix(name, self._precision, outputs, inputs, gated)
-            return packed if self.maps(ops) else ops.matrix(*unpack(packed), gated=gated)
-
-        def layer(index: int) -> Layer:
-            progress("Loading weights", index, len(config.attention))
-            head_norms = None
-            if config.head_norms:
-                head_norms = (
-                    norm(f"{index}.q_norm", head_dim),
-                    norm(f"{index}.k_norm", head_dim),
-                    config.norm_eps,
-                )
-            return Layer(
-                attention_norm=norm(f"{index}.attention_norm"),
-                qkv=matrix(f"{index}.qkv", (heads + 2 * kv_heads) * head_dim, hidden),
-                head_norms=head_norms,
-                out=matrix(f"{index}.out", hidden, heads * head_dim),
-                mlp_norm=norm(f"{index}.mlp_norm"),
-                gate_up=matrix(f"{index}.gate_up", inner, hidden, gated=True),
-                down=matrix(f"{index}.down", hidden, inner),
-            )
-
-        shared = config.tied_embeddings and self._precision == self._dtype
-        embedding: Matrix = self._matrix("head" if shared else "embedding", self._dtype, vocab, hidden)
-        if config.tied_embeddings and not self.maps(
-            ops
-        ):  # The embedding is the copy without int8's rounding.
-            head = ops.matrix(unpack(embedding)[0])
+    def decoder(self, config: ModelConfig, progress: Progress) -> Decoder:
+        ops, tied, shape = self._ops, config.tied_embeddings, (config.vocab_size, config.hidden_size)
+        shared = tied and self._precision == self._dtype
+        words = self._packed("head" if shared else "embedding", self._dtype, *shape)
+        if tied and not self._mapped:
+            unrounded, _ = unpack(words)  # The stored head may be int8, and the embedding never is.
+            head = ops.matrix(unrounded)
         else:
-            head = matrix("head", vocab, hidden)
-        if not (self.maps(ops) and ops.dtype == self._dtype):
-            embedding = ops.embedding(unpack(embedding)[0], head if config.tied_embeddings else None)
-        elif shared:
-            embedding = head
-        layers = tuple(map(layer, range(len(config.attention))))
-        progress("Loading weights", len(layers), len(layers))
-        return Decoder(config, embedding, layers, norm("final_norm"), head)
+            head = self._matrix("head", *shape)
+        if self._mapped and ops.dtype == self._dtype:
+            embedding = head if shared else words
+        else:
+            embedding = ops.embedding(unpack(words)[0], head if tied else None)
+        layers = read_layers(self, config, progress)
+        return Decoder(config, embedding, layers, self._vector("final_norm", config.hidden_size), head)
+
+    def norm(self, layer: int, part: str, size: int) -> Tensor:
+        return self._vector(f"{layer}.{part}", size)
+
+    def matrix(self, layer: int, part: str, outputs: tuple[int, ...], inputs: int, gated: bool) -> Matrix:
+        return self._matrix(f"{layer}.{part}", outputs[0] if gated else sum(outputs), inputs, gated)
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        if len(values := self._floats(name)) != size:
+            raise ValueError(f"{name} has {len(values)} values instead of {size}")
+        return self._ops.vector(values)
+
+    def _matrix(self, name: str, outputs: int, inputs: int, gated: bool = False) -> Matrix:
+        packed = self._packed(name, self._precision, outputs, inputs, gated)
+        return packed if self._mapped else self._ops.matrix(*unpack(packed), gated=gated)
 
     def _bytes(self, name: str) -> Tensor:
         match self._index.get(name):
@@ -128,7 +113,7 @@ class PackedWeights:
     def _floats(self, name: str) -> Tensor:
         return self._bytes(name).view(torch.float32)
 
-    def _matrix(
+    def _packed(
         self, name: str, precision: str, outputs: int, inputs: int, gated: bool = False
     ) -> PackedMatrix:
         bias = self._floats(f"{name}.bias") if f"{name}.bias" in self._index else None

@@ -1,6 +1,6 @@
 """The virtual tokens of prompt tuning, from a tensor or a PEFT adapter."""
 
-from os import PathLike
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,10 @@ from moot.models.checkpoint import read_json
 _TABLE = "prompt_embeddings"
 
 
-def load_prompt_embeddings(source: Tensor | np.ndarray | str | PathLike[str]) -> Tensor:
+def load_prompt_embeddings(source: Tensor | np.ndarray | str | os.PathLike[str]) -> Tensor:
     """[virtual tokens, hidden], from that tensor, a batch of one, or a PEFT prompt-tuning folder."""
-    if isinstance(source, str | PathLike):
-        table = _read_adapter(Path(source).expanduser())
+    if isinstance(source, str | os.PathLike):
+        table = _read_adapter(Path(os.path.expanduser(source)))
     elif isinstance(source, Tensor):
         table = source.detach()
     elif isinstance(source, np.ndarray) and source.dtype.kind == "f":
@@ -32,7 +32,7 @@ def load_prompt_embeddings(source: Tensor | np.ndarray | str | PathLike[str]) ->
 
 
 def _read_adapter(folder: Path) -> Tensor:
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise InputError(f"{folder} is not a folder: give the one that holds adapter_config.json")
     config, weights = read_json(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
     if (kind := config.get("peft_type")) != "PROMPT_TUNING":

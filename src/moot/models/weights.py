@@ -8,49 +8,46 @@ from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Matrix
 from moot.models.checkpoint import Checkpoint
 from moot.models.config import ModelConfig
-from moot.models.decoder import Decoder, Layer
+from moot.models.decoder import Decoder
+from moot.models.layers import read_layers
+
+_NORMS = {
+    "attention_norm": "input_layernorm",
+    "q_norm": "self_attn.q_norm",
+    "k_norm": "self_attn.k_norm",
+    "mlp_norm": "post_attention_layernorm",
+}
+_PROJECTIONS = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
+
+
+class _CheckpointLayers:
+    """A `LayerReader` for the names that transformers gives."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Backend) -> None:
+        self._checkpoint, self._ops = checkpoint, ops
+
+    def norm(self, layer: int, part: str, size: int) -> Tensor:
+        return self._ops.vector(self._checkpoint.read(f"model.layers.{layer}.{_NORMS[part]}.weight", size))
+
+    def matrix(self, layer: int, part: str, outputs: tuple[int, ...], inputs: int, gated: bool) -> Matrix:
+        checkpoint, names = self._checkpoint, (f"model.layers.{layer}.{name}" for name in _PROJECTIONS[part])
+        sizes = dict(zip(names, outputs, strict=True))
+        weights = [checkpoint.read(f"{name}.weight", size, inputs) for name, size in sizes.items()]
+        bias = None
+        if any(f"{name}.bias" in checkpoint for name in sizes):
+            bias = torch.cat([checkpoint.read(f"{name}.bias", size) for name, size in sizes.items()])
+        return self._ops.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated=gated)
 
 
 def load_decoder(
     checkpoint: Checkpoint, config: ModelConfig, ops: Backend, progress: Progress = no_progress
 ) -> Decoder:
-    hidden, inner, vocab = config.hidden_size, config.intermediate_size, config.vocab_size
-    heads, kv_heads, head_dim, _ = config.attention[0]
-    q, kv = heads * head_dim, kv_heads * head_dim
-
-    def norm(name: str, size: int = hidden) -> Tensor:
-        return ops.vector(checkpoint.read(f"{name}.weight", size))
-
-    def fused(prefix: str, inputs: int, gated: bool = False, **outputs: int) -> Matrix:
-        """Projections of one input, stacked into one matrix."""
-        weights = [checkpoint.read(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
-        bias = None
-        if any(f"{prefix}.{name}.bias" in checkpoint for name in outputs):
-            bias = torch.cat(
-                [checkpoint.read(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
-            )
-        return ops.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated=gated)
-
-    def layer(index: int) -> Layer:
-        progress("Loading weights", index, len(config.attention))
-        block = f"model.layers.{index}"
-        attention, head_norms = f"{block}.self_attn", None
-        if config.head_norms:
-            head_norms = (
-                norm(f"{attention}.q_norm", head_dim),
-                norm(f"{attention}.k_norm", head_dim),
-                config.norm_eps,
-            )
-        return Layer(
-            attention_norm=norm(f"{block}.input_layernorm"),
-            qkv=fused(attention, hidden, q_proj=q, k_proj=kv, v_proj=kv),
-            head_norms=head_norms,
-            out=fused(attention, q, o_proj=hidden),
-            mlp_norm=norm(f"{block}.post_attention_layernorm"),
-            gate_up=fused(f"{block}.mlp", hidden, gated=True, gate_proj=inner, up_proj=inner),
-            down=fused(f"{block}.mlp", inner, down_proj=hidden),
-        )
-
+    hidden, vocab = config.hidden_size, config.vocab_size
     tied, words = config.tied_embeddings, "model.embed_tokens.weight"
     if tied and words not in checkpoint:  # Either name of a tied pair may be the one that was saved.
         words = "lm_head.weight"
@@ -62,6 +59,5 @@ def load_decoder(
             )
     head = ops.matrix(checkpoint.read(words if tied else "lm_head.weight", vocab, hidden))
     embedding = ops.embedding(checkpoint.read(words, vocab, hidden), head if tied else None)
-    layers = tuple(map(layer, range(len(config.attention))))
-    progress("Loading weights", len(layers), len(layers))
-    return Decoder(config, embedding, layers, norm("model.norm"), head)
+    layers = read_layers(_CheckpointLayers(checkpoint, ops), config, progress)
+    return Decoder(config, embedding, layers, ops.vector(checkpoint.read("model.norm.weight", hidden)), head)
