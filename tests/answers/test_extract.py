@@ -37,6 +37,8 @@ BOXES = [
     ("\\boxed{5}\nThe answer is right because 2 + 2 = 4.", "5"),
 ]
 MARKERS = [
+    ("The answer is one hundred twenty.", "120"),
+    ("Answer: she sold two thousand, five hundred and one clips", "2501"),
     ("The answer is 12. This answer is reasonable.", "12"),
     ("The answer is 12.\nThe answer is verified by substitution.", "12"),
     ("The answer is 1.25. The answer is rounded to 2 places.", "1.25"),
@@ -89,6 +91,8 @@ MARKERS = [
     ('Answer: {"b": 1, "a": 2}', '{"b": 1, "a": 2}'),
 ]
 PROSE = [
+    ("So she keeps one hundred and twenty-one apples.", "121"),
+    ("It falls to negative five.", "-5"),
     ("Thus the area is 5√2 square units.", r"5\sqrt{2}"),
     ("So the result is 2^10.", "2^10"),
     ("Therefore the derivative is 2x + 3.", "2x + 3"),
@@ -170,3 +174,29 @@ def test_tells_a_stated_answer_from_a_guess(text, finished, found):
 def test_any_integer_survives_any_dress(number, spelling, sentence):
     found = extract_answer("First, 17 - 4 = 13.\n" + sentence.replace("@", spelling.format(number)))
     assert same_answer(found, str(number))
+
+
+UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+TENS = "- - twenty thirty forty fifty sixty seventy eighty ninety"
+
+
+def in_words(number, joint):
+    for size, name in [(10**9, "billion"), (10**6, "million"), (1000, "thousand"), (100, "hundred")]:
+        if number >= size:
+            times, rest = divmod(number, size)
+            more = f"{joint if rest < 100 else ' '}{in_words(rest, joint)}" if rest else ""
+            return f"{in_words(times, joint)} {name}{more}"
+    if number < 20:
+        return UNITS.split()[number]
+    return TENS.split()[number // 10] + (f"-{in_words(number % 10, joint)}" if number % 10 else "")
+
+
+@given(st.integers(2, 10**11), st.sampled_from([" ", " and "]))
+def test_any_integer_in_words_is_read(number, joint):
+    words = in_words(number, joint)
+    assert same_answer(words, str(number))
+    assert same_answer(extract_answer(f"The answer is {words}."), str(number))
+    assert extract_answer(f"So she sold {words} clips.") == str(number)

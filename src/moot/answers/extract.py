@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from moot.answers.json_values import json_key
-from moot.answers.notation import undecorated
+from moot.answers.notation import closing_brace, undecorated
 from moot.answers.prose import (
     is_remark,
     leading_value,
@@ -30,7 +30,6 @@ _BOX = re.compile(
     r"(?:\\(?:[bB]oxed|fbox|framebox|box(?=\{))|\x08oxed|\x0cbox|\bboxed(?=\{))(?![a-zA-Z])\*?"
     r"(?:(?:\[[^\[\]\n]{0,32}\]){1,2}(?=\{))?\s{0,8}"
 )
-_BRACE = re.compile(r"\\.|[{}]")
 _PLACEHOLDER = re.compile(
     r"(?i)[\s.?_…{}]*|\\(?:[lc]?dots|phantom.*)|[<\[]?(?:your |the )?(?:final )?answer(?: here)?[>\]]?"
 )
@@ -126,11 +125,8 @@ def _box_content(text: str) -> tuple[str, int, bool]:
             return "", 0, False
         content = bare[0] if "," in (bare[1] or "") else bare[1] or bare[2] or bare[3] or ""
         return content.strip().rstrip(".,"), bare.end(), bare.end() < len(text)
-    depth = 0
-    for brace in _BRACE.finditer(text):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[1 : brace.start()].strip(), brace.end(), True
+    if (length := closing_brace(text[1:])) is not None:
+        return text[1 : length + 1].strip(), length + 2, True
     line = re.split(r"\n|(?<!\\)\$(?!\d)|\\[)\]]|\. ", text[1:].lstrip())[0].strip().removesuffix(".")
     complete = line.count("{") == line.count("}") and len(line) < MAX_ANSWER_LENGTH // 2
     return line if complete else "", len(line), False
@@ -215,7 +211,7 @@ def _is_short_reply(words: str, sentence: str, sentences: list[str]) -> bool:
     plain = undecorated(sentence).rstrip("!")
     if plain == words:
         return len(sentences) == 1 and " " not in words and not sentence.endswith(":")
-    if words.isdigit():  # It was spelt out, and "one" is more often a pronoun.
+    if words.removeprefix("-").isdigit():  # It was spelt out, and "one" is more often a pronoun.
         return words != "1"
     if words.lower() in ("yes", "no", "true", "false") or f"**{words}" in sentence:
         return True

@@ -96,3 +96,13 @@ def trimmed(text: str) -> str:
 
 def _folded(signs: re.Match[str]) -> str:
     return unicodedata.normalize("NFKC", signs[0])
+
+
+def closing_brace(text: str) -> int | None:
+    """Where a group that was opened before `text` closes. Escaped braces do not count."""
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None

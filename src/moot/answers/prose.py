@@ -18,7 +18,12 @@ _NUMBER = re.compile(
     rf"|-?(?:{_DIGITS})(?:[eE][+-]?\d+| ?(?:\\times|x) ?10\^\{{?-?\d+\}}?)?)"
     rf"(?P<tail> ?\\?%| (?:percent|{'|'.join(scale for scale in SCALES if scale != 'dozen')})\b| ?\\pi\b)?"
 )
-_SPELLED = re.compile(rf"\b(?:{'|'.join(NUMBER_WORDS)})(?:-(?:{'|'.join(NUMBER_WORDS)}))?\b", re.I)
+_NUMBER_WORD, _SCALE = (rf"(?:{'|'.join(words)})\b" for words in (NUMBER_WORDS, SCALES))
+_SPELLED = re.compile(
+    rf"\b(?:negative )?(?:{_NUMBER_WORD}|a(?= {_SCALE}))"
+    rf"(?:[ -](?:{_SCALE}(?:,? (?:and )?{_NUMBER_WORD})?|{_NUMBER_WORD}))*",
+    re.I,
+)
 _RESULT_CUE = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|equal to|totals?|total of|to get|comes to|gives|left with|so)|:)"
     r"(?: (?:about|approximately|exactly|only|still|now|then|just|therefore))? ?$",
@@ -137,12 +142,13 @@ def words_in(statement: str, *, labelled: bool = False) -> str | None:
         named_first = re.fullmatch(r"(?!(?:The|It|This|That|Answer)\b)[A-Z]\w*(?: [A-Z]\w*)*", subject)
         text = subject if named_first and copula[1].startswith("the ") else copula[1]
     elif len(text.split()) > 2 and len(spelled := _SPELLED.findall(text)) == 1 and not text.istitle():
-        text = spelled[0]
-    if not re.search(r"\w", text) or _NO_ANSWER.match(text) or len(text.split()) > _MAX_WORDS:
+        text = text if read_number(spelled[0]) is None else spelled[0]
+    if (number := read(text).number) is None and len(text.split()) > _MAX_WORDS:
+        return None
+    if not re.search(r"\w", text) or _NO_ANSWER.match(text):
         return None
     if not labelled and (is_remark(text) or text.lower().startswith("not ")):
         return None
-    number = read(text).number
     return trimmed(text.rstrip("!")) if number is None else str(number)
 
 

@@ -24,6 +24,7 @@ NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())} | {
 }
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 SCALES |= {"trillion": 10**12, "lakh": 10**5, "crore": 10**7}
+_WORD_BREAK = re.compile(r"[ -]|(?:(?<=thousand)|(?<=illion)), ")
 _PARTS = {"half": 2, "third": 3, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10}
 
 _UNIT_SPELLINGS = (
@@ -49,11 +50,13 @@ _MAX_UNIT_WORDS = 4
 
 
 def read_number(text: str) -> Fraction | None:
-    """The exact value of an undecorated integer, decimal, fraction or mixed number."""
+    """The exact value of an undecorated integer, decimal, fraction, mixed number or number in words."""
     if len(text) > MAX_NUMBER_LENGTH:
         return None
-    sign = -1 if text.startswith("-") else 1
-    text = text[1:].strip() if text.startswith(("-", "+")) else text
+    unsigned = re.sub(r"(?i)^(?:[-+]|minus |negative )", "", text)
+    sign, text = 1 if text in (unsigned, f"+{unsigned}") else -1, unsigned.strip()
+    if (whole := _spelled(_WORD_BREAK.split(text.lower()))) is not None:
+        return Fraction(sign * whole)
     head, _, scale = text.rpartition(" ")
     factor = SCALES.get(scale.lower().removesuffix("s"), 1) if head else 1
     try:
@@ -112,14 +115,33 @@ def _magnitude(text: str) -> Fraction | None:
     if match := _REPEATING.fullmatch(text):
         cycle = Fraction(int(match[3]), 10 ** len(match[2]) * (10 ** len(match[3]) - 1))
         return Fraction(f"0{match[1]}.{match[2]}0") + cycle
-    words = re.split("[ -]", text.lower())
+    words = _WORD_BREAK.split(text.lower())
     if len(words) == 2 and words[0] in NUMBER_WORDS and words[1].removesuffix("s") in _PARTS:
         return Fraction(NUMBER_WORDS[words[0]], _PARTS[words[1].removesuffix("s")])
+    value = _under_a_hundred(words)
+    return None if value is None else Fraction(value)
+
+
+def _spelled(words: list[str]) -> int | None:
+    """A whole number in words is so many of its largest scale, and then a number below that scale."""
+    scale = max(SCALES.keys() & words, key=SCALES.__getitem__, default=None)
+    if scale is None:
+        return _under_a_hundred(words)
+    place = words.index(scale)
+    head, rest = words[:place], words[place + 1 :]
+    times = 1 if head == ["a"] else _spelled(head)
+    if not times or not rest:
+        return times and times * SCALES[scale]
+    more = None if scale in rest else _spelled(rest[1:] if rest[0] == "and" else rest)
+    return times * SCALES[scale] + more if more and more < SCALES[scale] else None
+
+
+def _under_a_hundred(words: list[str]) -> int | None:
     match [NUMBER_WORDS.get(word) for word in words]:
         case [int(value)]:
-            return Fraction(value)
+            return value
         case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
-            return Fraction(tens + ones)
+            return tens + ones
     return None
 
 

@@ -122,10 +122,8 @@ def _list(text: str, depth: int) -> Reading | None:
         brackets, pieces = match[1][-1] + match[3][-1], _split(match[2])
         if pieces and len(pieces) == 1 and brackets in ("()", "{}"):
             return _read(pieces[0], depth - 1)
-    elif read_number(split_unit(text.rpartition("=")[2].strip())[0]) is not None and not re.search(
-        r",(?!\d{3}(?!\d))| and | or ", text
-    ):
-        return None  # Its commas separate thousands.
+    elif _is_one_quantity(text):
+        return None
     if not pieces or len(pieces) == 1 or not all(piece.strip() for piece in pieces):
         return None
     items = tuple(_read(piece, depth - 1) for piece in pieces)
@@ -136,6 +134,15 @@ def _list(text: str, depth: int) -> Reading | None:
         elif any(re.search(r"[<>]|\\[lgn]e\b", item.source) for item in items):
             return None  # Between conditions, "and" and "or" differ.
     return Reading("list", brackets, text, items=items)
+
+
+def _is_one_quantity(text: str) -> bool:
+    """Whether its commas separate thousands, or they and its "and" belong to a number in words."""
+    value, _ = split_unit(text.rpartition("=")[2].strip())
+    if read_number(value) is None:
+        return False
+    outside = text if re.search(r"\d", value) else text.replace(value, "", 1)
+    return not re.search(r",(?!\d{3}(?!\d))| and | or ", outside)
 
 
 def _split(text: str) -> list[str] | None:
@@ -180,8 +187,6 @@ def _compact(formula: str) -> str:
 
 def _kept_space(match: re.Match[str]) -> str:
     """A space matters only between two digits, and between a command and a letter."""
-    before, after = (
-        match.string[match.start() - 1 : match.start()],
-        match.string[match.end() : match.end() + 1],
-    )
+    text, (start, end) = match.string, match.span()
+    before, after = text[start - 1 : start], text[end : end + 1]
     return match[0] if match[1] or (before.isdigit() and after.isdigit()) else ""

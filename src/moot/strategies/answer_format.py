@@ -1,9 +1,9 @@
 """How a sample is asked for its answer, and how the answer is read from its text."""
 
-import re
 from typing import Any, NamedTuple
 
 from moot.answers import find_answer, json_key, match_choice
+from moot.answers.notation import closing_brace
 from moot.strategies.options import Extractor, VoteOptions
 
 BOXED_PHRASE = "\n\nSo the final answer is \\boxed{"
@@ -43,7 +43,7 @@ class AnswerFormat:
 
     def complete(self, reply: str, finished: bool) -> tuple[str, str | None]:
         """The phrase with the model's reply to it, as the sample's text will show them, and the answer."""
-        reply = _inside_box(reply)
+        reply = reply[: closing_brace(reply)]
         text = f"{self.phrase}{reply}}}"
         return text, self.read(text, True).answer if reply.strip() else None
 
@@ -111,12 +111,3 @@ def answer_format(options: VoteOptions) -> AnswerFormat:
 def _extract(extractor: Extractor, text: str) -> str | None:
     answer = extractor(text)
     return None if answer is None else str(answer) or None
-
-
-def _inside_box(reply: str) -> str:
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", reply):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth < 0:
-            return reply[: brace.start()]
-    return reply
