@@ -13,13 +13,15 @@ from scipy import stats
 from moot.answers import same_answer
 from moot.control import GenerationTask, NativeGenerationController, drive
 from moot.core.errors import InputError
+from moot.core.seeds import child_seed
+from moot.scaffolding import TokenBudgetMajorityVoteController
 from moot.strategies.confidence import lowest_window
 from moot.strategies.options import VoteOptions
 from moot.strategies.registry import make_controller
 from moot.strategies.result import VoteResult
-from moot.strategies.rounds import TokenBudgetMajorityVoteController
 from moot.strategies.sequential import leader_is_likelier
 from moot.workers.recorded import RecordedSample, RecordedWorker
+from tests.control.scripted import ScriptedWorker as CountingWorker
 from tests.strategies.scripted import REMOTE, SEED, ScriptedWorker, solution, vote
 
 
@@ -213,3 +215,44 @@ def test_a_bare_answer_does_not_join_different_ones(answers):
 def test_a_bare_answer_joins_the_first_that_it_equals():
     scripts = [solution(answer) for answer in ("5", "5 cm", "5 m", "5.0", "5 meters")]
     assert vote(scripts, strategy="majority", max_samples=5).votes == {"5": 3, "5 m": 2}
+
+
+def test_the_examples_controller_draws_different_samples_from_a_seeded_task():
+    worker, task = CountingWorker(), GenerationTask(input_str="?", seed=5)
+    asyncio.run(
+        drive(TokenBudgetMajorityVoteController(NativeGenerationController(), 6).process([task]), worker)
+    )
+    assert len({seen.settings()["seed"] for seen in worker.seen}) == 6
+
+
+def test_a_vote_sleeps_while_its_sample_is_queued_and_goes_on_when_that_passes_the_event():
+    class Queueing(ScriptedWorker):
+        async def generate(self, task):
+            if task.seed == child_seed(SEED, 1):
+                await self.admitted.wait()
+            return await super().generate(task)
+
+        task_handlers = {GenerationTask: generate}
+
+    def counted(steps):
+        try:
+            while True:
+                resumptions.append(step := next(steps))
+                yield step
+        except StopIteration as stop:
+            return stop.value
+
+    async def main():
+        worker = Queueing([solution(1, 5), solution(1, 50)], admitted=asyncio.Event())
+        controller = make_controller(
+            "?", VoteOptions(seed=SEED, lead=1, spare=1, token_budget=None), worker_traits=worker
+        )
+        running = asyncio.create_task(drive(counted(controller.run()), worker))
+        await asyncio.sleep(0.1)
+        assert worker.generated == 5 and len(resumptions) == 2
+        worker.admitted.set()
+        assert (await running).stop_reason == "decided"
+        assert worker.generated < 20
+
+    resumptions = []
+    asyncio.run(main())

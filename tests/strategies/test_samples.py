@@ -148,3 +148,10 @@ def test_a_users_extractor_and_comparison():
         comparison=lambda a, b: a.lower() == b.lower(),
     )
     assert (list(result.votes.values()), result.answer.lower(), len(worker.tasks)) == ([3], "paris", 4)
+
+
+def test_the_models_repetition_penalty_does_not_bend_a_forced_answer():
+    defaults = {"repetition_penalty": 1.1}
+    worker = ScriptedWorker([solution(None, says="4}")], sampling_defaults=defaults)
+    assert vote(worker, max_samples=1).answer == "4"
+    assert [task.settings(defaults)["repetition_penalty"] for task in worker.tasks] == [1.1, 1.0]

@@ -16,6 +16,7 @@ from moot.control import ChatTask, GenerationTask, StreamGenerationTask
 from moot.core.errors import GenerationError, InputError
 from moot.workers.local import LocalWorker
 from moot.workers.remote import OpenaiWorker, TRTOpenaiWorker
+from moot.workers.remote_reply import RemoteReply
 from tests.server.harness import RecitingEngine, eventually, serving
 
 USER = [{"role": "user", "content": "What is 2 + 3?"}]
@@ -251,3 +252,28 @@ def test_votes_over_llama_server():
 def test_a_sample_that_has_filled_the_context_cannot_be_continued_but_fails_nothing(served):
     task = run(connect(served), GenerationTask(messages=USER, append_str="x" * 1024, max_tokens=8))
     assert (task.output_str, task.finish_reason, task.generated_tokens) == ("", "length", 0)
+
+
+def test_a_listener_that_raises_stops_the_servers_work():
+    async def main(worker, engine):
+        def listener(task):
+            engine.gate.clear()
+            raise KeyError("listener")
+
+        with pytest.raises(KeyError, match="listener"):
+            await worker.run_task(GenerationTask(input_str="a", listener=listener))
+        await asyncio.to_thread(eventually, lambda: not engine.running, 10)
+        await worker.async_shutdown()
+
+    with serving(RecitingEngine(lambda request: "word " * 500, step_seconds=0.01)) as server:
+        asyncio.run(main(connect(server), server.engine))
+
+
+def test_scores_reach_a_task_only_when_it_is_updated():
+    reply, task = RemoteReply({"logprobs": 0, "confidence_top_k": 1}), GenerationTask()
+    chunk = {"choices": [{"text": "a", "logprobs": {"tokens": ["a"], "token_logprobs": [-0.5]}}]}
+    for count in range(3):
+        reply.write_to(task)
+        reply.add(chunk)
+        assert (task.confidences, len(task.logprobs)) == ([0.5] * count, count)
+        assert task.cumulative_logprob == -0.5 * count

@@ -1,6 +1,6 @@
 """What a controller can yield besides tasks: branches that run side by side."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -62,6 +62,8 @@ class BranchStep:
     cancel: Sequence[Branch] = ()
     wait: bool = False
     timeout: float | None = None
+    resume: Callable[[], None] | None = None
+    """Ends the wait early. The driver sets it."""
 
 
 class Branches:
@@ -75,6 +77,7 @@ class Branches:
         """The branches that have not ended, in the order of their starts."""
         self.unreported: list[Branch] = []
         self._unstarted: list[Branch] = []
+        self._waiting: BranchStep | None = None
 
     def __len__(self) -> int:
         """How many branches `wait_any` has yet to return."""
@@ -94,13 +97,22 @@ class Branches:
         """
         if self._unstarted or (self.running and not self.unreported):
             start, self._unstarted = self._unstarted, []
-            yield BranchStep(self, start, wait=True, timeout=timeout)
+            self._waiting = BranchStep(self, start, wait=True, timeout=timeout)
+            try:
+                yield self._waiting
+            finally:
+                self._waiting = None
         for branch in self.unreported:
             if branch.error is not None:
                 self.unreported.remove(branch)
                 raise branch.error
         ended, self.unreported = self.unreported, []
         return ended
+
+    def wake(self) -> None:
+        """End a `wait_any` that is in progress, as its timeout would. A task's `listener` may call this."""
+        if self._waiting is not None and self._waiting.resume is not None:
+            self._waiting.resume()
 
     def cancel(self, branches: Iterable[Branch] | None = None) -> Steps[None]:
         """Stop these branches, or all. `wait_any` will not return them, even if they had ended.

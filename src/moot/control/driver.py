@@ -138,9 +138,9 @@ class _Driver:
                 fiber.awaited.add(branch)
                 self._cancel(branch, fiber.children[branch])
             if step.wait:
-                fiber.listening = step.owner
+                fiber.listening, step.resume = step.owner, partial(self._stop_listening, fiber)
                 if step.timeout is not None:
-                    fiber.timer = asyncio.get_running_loop().call_later(step.timeout, self._time_out, fiber)
+                    fiber.timer = asyncio.get_running_loop().call_later(step.timeout, step.resume)
         elif isinstance(step, ParallelProcess):
             for steps in step.sub_gens:
                 fiber.awaited.add(branch := Branch(steps))
@@ -183,7 +183,7 @@ class _Driver:
         self._fail(fiber, GenerationError("a task was cancelled") if job.cancelled() else job.exception())
         self._wake(fiber)
 
-    def _time_out(self, fiber: _Fiber) -> None:
+    def _stop_listening(self, fiber: _Fiber) -> None:
         fiber.listening = None
         self._wake(fiber)
 

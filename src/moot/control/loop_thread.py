@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Coroutine
-from concurrent.futures import Future, wait
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -27,9 +27,8 @@ class Job(Generic[T]):
         self._task: asyncio.Task[T] | None = None
         try:
             loop.call_soon_threadsafe(self._start, coroutine)
-        except (
-            KeyboardInterrupt
-        ):  # Waking the loop lets other threads run, so the work may be well under way.
+        except KeyboardInterrupt:
+            # Waking the loop lets other threads run, so the work may be well under way.
             self.cancel()
             raise
 
@@ -42,8 +41,8 @@ class Job(Generic[T]):
         if not self.future.done():
             _refuse_to_block(self._loop)
         try:
-            while timeout is None and not wait([self.future], _SIGNAL_SECONDS).done:
-                pass
+            if timeout is None:
+                wait_for_all([self.future])
             return self.future.result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -97,6 +96,15 @@ class LoopThread:
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closing.wait())
+
+
+def wait_for_all(futures: Iterable[Future[Any]]) -> None:
+    """Block until all have ended, or raise the first failure."""
+    pending = set(futures)
+    while pending:
+        ended, pending = wait(pending, _SIGNAL_SECONDS, FIRST_EXCEPTION)
+        for future in ended:
+            future.result()
 
 
 def _refuse_to_block(loop: asyncio.AbstractEventLoop) -> None:

@@ -9,6 +9,8 @@ from moot.control.task import Task, TaskStatus
 from moot.core.errors import InputError
 
 Handler = Callable[[Any, Any], Awaitable[TaskStatus]]
+THINK_START, THINK_END = "<think>", "</think>"
+"""How thinking is marked in the text of a worker that knows no markers of the model's own."""
 
 
 class Capability(StrEnum):

@@ -5,12 +5,16 @@ from collections.abc import Generator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, Self
 
+from moot.answers import extract_answer
 from moot.control import Branch, Branches, Controller, GenerationTask, ParallelProcess, Steps, Task
 from moot.control.generation import NativeChatController, NativeGenerationController
 from moot.control.task import ScaffoldingOutput
+from moot.control.task_collection import GenerationTokenCounter, with_task_collection
 from moot.core.errors import GenerationError, InputError
 from moot.scaffolding.math_utils import WinningText, get_digit_majority_vote_result
-from moot.strategies.rounds import TokenBudgetMajorityVoteController
+from moot.strategies.options import DEFAULT_TOKEN_BUDGET
+from moot.strategies.result import Sample
+from moot.strategies.tally import Tally
 
 __all__ = [
     "BestOfNController",
@@ -105,16 +109,15 @@ class PRMController(NativeRewardController):
         right = logits.float().softmax(-1)[:, 1]
         if not self.split_steps:
             return float(right[-1])
-        return float(
-            right[[place for place, token in enumerate(tokens) if token == self._separator_id]].prod()
-        )
+        marks = [place for place, token in enumerate(tokens) if token == self._separator_id]
+        return float(right[marks].prod())
 
 
 class _SamplingController(Controller):
-    """What majority voting and best-of-n share: drawing several candidates at once."""
+    """What the votes and best-of-n share: drawing several candidates at once."""
 
     generation_controller: Controller
-    default_sample_num: int
+    default_sample_num: int = 1
 
     def clone(self) -> Self:
         parts = [part for part in vars(self).values() if isinstance(part, Controller)]
@@ -165,6 +168,36 @@ class MajorityVoteController(_SamplingController):
         return get_digit_majority_vote_result(texts)
 
 
+@with_task_collection("token_counter", GenerationTokenCounter)
+class TokenBudgetMajorityVoteController(_SamplingController):
+    """The `rounds` strategy over any generation controller, with the constructor of upstream's example."""
+
+    def __init__(
+        self,
+        generation_controller: Controller,
+        token_budget: int = DEFAULT_TOKEN_BUDGET,
+        sumple_num_per_turn: int = 3,  # Upstream's spelling.
+        *,
+        sample_num_per_turn: int | None = None,
+    ) -> None:
+        self.generation_controller, self.token_budget = generation_controller, token_budget
+        self.sumple_num_per_turn = sumple_num_per_turn if sample_num_per_turn is None else sample_num_per_turn
+        if self.token_budget < 1 or self.sumple_num_per_turn < 1:
+            raise InputError("token_budget and the samples in a round must each be at least 1")
+
+    def process(self, tasks: Sequence[GenerationTask], **kwargs: Any) -> Steps[None]:
+        counter: Any = self.task_collections["token_counter"]
+        for task in tasks:
+            drawn: list[GenerationTask] = []
+            start = spent = counter.generation_token_count
+            while spent - start < self.token_budget:
+                drawn += yield from self._draw([task.fresh()], self.sumple_num_per_turn, kwargs)
+                if counter.generation_token_count == spent:  # A worker that counts nothing would never end.
+                    break
+                spent = counter.generation_token_count
+            task.result = drawn[(yield from _majority(drawn))].result
+
+
 class BestOfNController(_SamplingController):
     def __init__(
         self, generation_controller: Controller, reward_controller: Controller, default_sample_num: int = 4
@@ -200,6 +233,15 @@ class BestOfNController(_SamplingController):
         """Return the best task or `(task, index)`. A tie goes to the first, and NaN never wins."""
         scored = [index for index, value in enumerate(reward_values) if value == value]
         return tasks[max(scored, key=reward_values.__getitem__, default=0)]
+
+
+def _majority(drawn: Sequence[GenerationTask]) -> Steps[int]:
+    tally = Tally()
+    texts = [task.output_str or "" for task in drawn]
+    for task, text in zip(drawn, texts, strict=True):
+        yield from tally.add(Sample(text, extract_answer(text), task.generated_tokens, "stop"))
+    standings = tally.standings()
+    return texts.index(standings[0].samples[0].text) if standings else 0
 
 
 def _refuse(keywords: Mapping[str, Any]) -> None:

@@ -57,9 +57,7 @@ class ScaffoldingResult:
     async def __aiter__(self) -> AsyncIterator[Self]:
         shown = self.outputs
         while True:
-            change = (
-                self._change
-            )  # Taken first, so that nothing can be missed between the tests and the wait.
+            change = self._change  # Taken first, so that no change can slip in before the wait.
             if self.finished:
                 break
             if self.outputs is shown:

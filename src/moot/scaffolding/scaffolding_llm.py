@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any, Self, overload
 
 from moot.control import Controller, Steps, TaskCollection, Worker, drive
-from moot.control.loop_thread import Job, LoopThread
+from moot.control.loop_thread import Job, LoopThread, wait_for_all
 from moot.control.task import ScaffoldingOutput
 from moot.control.task_collection import observe
 from moot.core.errors import GenerationError, InputError
@@ -55,8 +54,7 @@ class ScaffoldingLlm:
             for prompt in [prompts] if isinstance(prompts, str) else prompts:
                 results.append(self._start(prompt, kwargs, blocking=True))
             self._thread.refuse_own_thread()
-            for ended in wait([result._job.future for result in results], return_when=FIRST_EXCEPTION).done:
-                ended.result()
+            wait_for_all(result._job.future for result in results)
         except BaseException:
             for result in results:
                 result.abort()

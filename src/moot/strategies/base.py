@@ -43,7 +43,7 @@ class VoteController(Controller):
         self.format = answer_format(options)
         self._check_worker()
         self.opening = opening_task(question, options, worker)
-        self.opening.listener = self._report
+        self.opening.listener = self._on_growth
         self.seed = random_seed() if options.seed is None else options.seed
         self.tally = Tally(options.comparison, exact=isinstance(self.format, ConstrainedFormat))
         self.counted: list[Sample] = []
@@ -248,7 +248,7 @@ class VoteController(Controller):
     def _meet_deadline(self) -> Steps[None]:
         """Count what has arrived, in any order, and force answers only if there is none."""
         legs = yield from self._timeline.halt()
-        self._timeline.now = max([self._timeline.now, *(leg.start + leg.tokens for leg in legs)])
+        self._timeline.now = max([self._timeline.now, *(leg.reached for leg in legs)])
         for leg in legs:
             if not isinstance(leg.task, GenerationTask):
                 self._lives.pop(leg.owner).close()
@@ -269,7 +269,11 @@ class VoteController(Controller):
         )
         return (support + CERTAINTY_PRIOR) / (len(voters) + 2 * CERTAINTY_PRIOR)
 
-    def _report(self, task: GenerationTask | None = None) -> None:
+    def _on_growth(self, task: GenerationTask) -> None:
+        self._timeline.notice_progress()
+        self._report()
+
+    def _report(self) -> None:
         if self._on_progress is not None and time.monotonic() - self._reported >= PROGRESS_SECONDS:
             self._reported = time.monotonic()
             self._on_progress(self.snapshot())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from moot.control import Capability, GenerationTask, Worker
+from moot.control.worker import THINK_END, THINK_START
 from moot.core.seeds import child_seed
 from moot.strategies.answer_format import AnswerFormat
 from moot.strategies.budget import UNLIMITED, Budget
@@ -18,7 +19,6 @@ TURN = None
 CUT_WEIGHT = 0.5
 """What the answer of a sample that did not finish counts for."""
 THINK_ON = "Wait"
-THINK_START, THINK_END = "<think>", "</think>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,10 +213,11 @@ class Draft:
         return f"\n{marker}" if thinking and marker not in text else ""
 
 
-_ANSWERING: dict[str, Any] = dict.fromkeys(
-    (
-        *("seed", "top_p", "top_k", "min_p", "min_tokens", "repetition_penalty"),
-        *("confidence_top_k", "thinking_token_budget", "repetition_detection"),
-    )
-) | {"temperature": 0.0, "stop": []}
+_ANSWERING: dict[str, Any] = {
+    **dict.fromkeys(("seed", "top_p", "top_k", "min_p", "min_tokens")),
+    **dict.fromkeys(("confidence_top_k", "thinking_token_budget", "repetition_detection")),
+    "temperature": 0.0,
+    "stop": [],
+    "repetition_penalty": 1.0,  # Left unset, it would be the model's own, and an answer repeats the work.
+}
 """An answer is read off greedily, with none of the settings that shaped the reasoning."""

@@ -13,8 +13,6 @@ from typing import Generic, TypeVar
 from moot.control import Branches, GenerationTask, Steps, Task
 
 T = TypeVar("T")
-POLL_SECONDS = 0.004
-"""How often to look while an event waits for others to pass it. It is cheaper than waking at each token."""
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +28,10 @@ class Leg(Generic[T]):
     def tokens(self) -> int:
         return self.task.generated_tokens if isinstance(self.task, GenerationTask) else 0
 
+    @property
+    def reached(self) -> int:
+        return self.start + self.tokens
+
 
 class Timeline(Generic[T]):
     def __init__(self) -> None:
@@ -38,6 +40,8 @@ class Timeline(Generic[T]):
         self._flying: dict[Leg[T], None] = {}
         self._arrived: list[tuple[int, int, Leg[T]]] = []
         self._launched = 0
+        self._laggard: Leg[T] | None = None
+        """A leg that the next event waits for."""
 
     def __len__(self) -> int:
         return len(self._flying) + len(self._arrived)
@@ -48,24 +52,31 @@ class Timeline(Generic[T]):
         self._flying[leg] = None
         self._branches.start([task], leg)
 
+    def notice_progress(self) -> None:
+        """To be called when a task has grown. A vote whose samples are queued so costs nothing."""
+        if self._laggard is not None and self._laggard.reached > self._arrived[0][0]:
+            self._laggard = None
+            self._branches.wake()
+
     def advance(self, deadline: float | None) -> Steps[list[Leg[T]]]:
         """The legs that end next, all at the new `now`. None do after `deadline`, a `time.monotonic()`."""
         while True:
+            self._laggard = None
             timeout = None if deadline is None else deadline - time.monotonic()
             if timeout is not None and timeout <= 0:
                 return []
             if self._arrived:
                 step = self._arrived[0][0]
-                if all(leg.start + leg.tokens > step for leg in self._flying):
+                self._laggard = next((leg for leg in self._flying if leg.reached <= step), None)
+                if self._laggard is None:
                     self.now, ended = step, []
                     while self._arrived and self._arrived[0][0] == step:
                         ended.append(heapq.heappop(self._arrived)[2])
                     return ended
-                timeout = min(timeout or POLL_SECONDS, POLL_SECONDS)
             for branch in (yield from self._branches.wait_any(timeout)):
                 leg = branch.label
                 del self._flying[leg]
-                heapq.heappush(self._arrived, (leg.start + leg.tokens, leg.order, leg))
+                heapq.heappush(self._arrived, (leg.reached, leg.order, leg))
 
     def halt(self) -> Steps[list[Leg[T]]]:
         """Stop everything, and return the legs that `advance` has not, in the order of their launch."""

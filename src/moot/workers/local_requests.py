@@ -9,28 +9,22 @@ from moot.core.errors import GenerationError, InputError
 from moot.core.outputs import CompletionOutput, RequestOutput
 from moot.core.request import Request
 from moot.engine.client import EngineClient
+from moot.workers.generating import Generation
 
 
-class RunningTask:
-    """Outputs queue here and reach the task only inside `wait`, so it never changes under its controller."""
+class RunningTask(Generation):
+    """One request to the engine."""
 
     def __init__(
         self, engine: EngineClient, request: Request, task: GenerationTask, echo: str, keep: int
     ) -> None:
-        self.request = request
-        self.aborted = self.ended = False
-        self._engine, self._task, self._keep = engine, task, keep
+        super().__init__(task)
+        self.request, self.aborted = request, False
+        self._engine, self._keep = engine, keep
         self._inbox: list[RequestOutput] = []
-        self._arrival = asyncio.Event()
-        self._error: Exception | None = None
         self._samples = [CompletionOutput(index, echo, []) for index in range(request.params.n)]
-        self._generated = 0
-        task.result = None
         task.prompt_tokens = list(request.prompt_token_ids)
         task.prompt_token_count = len(task.prompt_tokens)
-
-    def __deepcopy__(self, memo: object) -> None:
-        """A copy of a task does not share its running request."""
 
     def abort(self) -> None:
         self.aborted = True
@@ -44,28 +38,7 @@ class RunningTask:
         self._error, self.ended = error, True
         self._arrival.set()
 
-    async def wait(self, tokens: int | None = None) -> None:
-        """Update the task until it has `tokens` more, or to its end. Any failure aborts the request."""
-        try:
-            await self._collect(None if tokens is None else self._generated + tokens)
-        except asyncio.CancelledError:
-            self.abort()
-            await self._collect(None)  # The last output says how many tokens were spent.
-            raise
-        except Exception:  # The task's listener raised.
-            self.abort()
-            raise
-        if self._error is not None:
-            raise self._error
-
-    async def _collect(self, target: int | None) -> None:
-        self._update_task()
-        while not self.ended and (target is None or self._generated < target):
-            self._arrival.clear()
-            await self._arrival.wait()
-            self._update_task()
-
-    def _update_task(self) -> None:
+    def _update_task(self) -> int:
         task, (outputs, self._inbox) = self._task, (self._inbox, [])
         for output in outputs:
             for piece in output.outputs:
@@ -78,11 +51,6 @@ class RunningTask:
                 self._error = GenerationError(output.error)
             self.ended = output.finished
 
-        resumed = len(self.request.resume_token_ids)
-        generated = sum(max(0, len(sample.token_ids) - resumed) for sample in self._samples)
-        task.generated_tokens += generated - self._generated
-        self._generated = generated
-
         samples = self._samples
         if len(samples) > self._keep:
             samples = sorted(samples, key=_mean_logprob, reverse=True)[: self._keep]
@@ -92,14 +60,12 @@ class RunningTask:
         task.finish_reason, task.stop_reason = first.finish_reason, first.stop_reason
         if first.finish_reason == "stop" and first.token_ids:
             # A constraint that is complete also stops a sample, with no such token.
-            task.ends_in_stop_token = first.token_ids[-1] in (
-                first.stop_reason,
-                *self._engine.info.eos_token_ids,
-            )
+            ends = first.stop_reason, *self._engine.info.eos_token_ids
+            task.ends_in_stop_token = first.token_ids[-1] in ends
         task.logprobs, task.cumulative_logprob = first.logprobs, first.cumulative_logprob
         task.confidences, task.generation_logits = first.confidences, first.generation_logits
-        if outputs and task.listener is not None:
-            task.listener(task)
+        resumed = len(self.request.resume_token_ids)
+        return sum(max(0, len(sample.token_ids) - resumed) for sample in self._samples)
 
 
 def _extend(sample: CompletionOutput, piece: CompletionOutput) -> None:

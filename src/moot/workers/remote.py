@@ -13,7 +13,7 @@ import openai
 from moot.control import GenerationTask
 from moot.control.task import shared_settings
 from moot.core.errors import GenerationError, InputError, describe
-from moot.workers.generating import GeneratingWorker
+from moot.workers.generating import GeneratingWorker, Generation
 from moot.workers.remote_dialects import Dialect, Json, context_of, dialect_of
 from moot.workers.remote_reply import RemoteReply
 from moot.workers.remote_request import request_body
@@ -155,54 +155,32 @@ class TRTOpenaiWorker(OpenaiWorker):
         super().__init__(*arguments, **keywords)
 
 
-class _Call:
-    """One running request. What arrives reaches the task only inside `wait`, never under its controller."""
+class _Call(Generation):
+    """One request to the server."""
 
     def __init__(self, worker: OpenaiWorker, task: GenerationTask) -> None:
+        super().__init__(task)
         settings = task.settings(worker._defaults)
-        task.result = None
-        self.ended = False
-        self._task, self._reply, self._grown = task, RemoteReply(settings), asyncio.Event()
-        self._shown = 0
-        self._reading = asyncio.create_task(worker._read(task, settings, self._reply, self._grown))
+        self._reply, self._closed = RemoteReply(settings), False
+        self._reading = asyncio.create_task(worker._read(task, settings, self._reply, self._arrival))
         self._reading.add_done_callback(self._on_done)
-
-    def __deepcopy__(self, memo: object) -> None:
-        """A copy of a task does not share its running request."""
 
     def abort(self) -> None:
         if not self._reading.cancelling():
             self._reading.cancel()
 
-    async def wait(self, tokens: int | None = None) -> None:
-        """Update the task until it has `tokens` more, or to its end. Cancelling this aborts the request."""
-        try:
-            await self._collect(None if tokens is None else self._shown + tokens)
-        except asyncio.CancelledError:
-            self.abort()
-            await self._collect(None)
-            raise
-        if self.ended and not self._reading.cancelled():
-            self._reading.result()
-
-    async def _collect(self, target: int | None) -> None:
-        while True:
-            self._grown.clear()
-            if self._reading.cancelled():
-                self._reply.end_unfinished("abort")
-            self.ended = self._reading.done()
-            self._reply.write_to(self._task)
-            if self._task.listener is not None and self._reply.tokens > self._shown:
-                self._task.listener(self._task)
-            self._shown = self._reply.tokens
-            if self.ended or (target is not None and self._shown >= target):
-                return
-            await self._grown.wait()
+    def _update_task(self) -> int:
+        self._reply.write_to(self._task)
+        self.ended = self._closed
+        return self._reply.tokens
 
     def _on_done(self, reading: asyncio.Task[None]) -> None:
-        if not reading.cancelled():
-            reading.exception()  # Seen, in case the controller never waits again.
-        self._grown.set()
+        if reading.cancelled():
+            self._reply.end_unfinished("abort")
+        else:
+            self._error = reading.exception()
+        self._closed = True
+        self._arrival.set()
 
 
 def _api_root(base_url: str) -> str:
@@ -218,9 +196,9 @@ def _api_root(base_url: str) -> str:
 
 def _model_cards(listing: Any) -> list[Json]:
     cards = listing.get("data") if isinstance(listing, dict) else listing
-    return (
-        [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
-    )
+    if not isinstance(cards, list):
+        return []
+    return [card for card in cards if isinstance(card, dict) and "id" in card]
 
 
 @contextmanager

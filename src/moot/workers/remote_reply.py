@@ -6,10 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from moot.control import GenerationTask
+from moot.control.worker import THINK_END, THINK_START
 from moot.core.errors import GenerationError
 from moot.core.outputs import CompletionOutput, Logprob, PositionLogprobs
-
-THINK_START, THINK_END = "<think>", "</think>"
 
 Scored = tuple[str, float]
 
@@ -21,6 +20,18 @@ class _Choice:
     positions: list[PositionLogprobs] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
 
+    def show_scores(self, logprobs: bool, confidences: bool) -> None:
+        """Add to `output` the scores that have arrived since the last call."""
+        output = self.output
+        if logprobs:
+            output.logprobs = output.logprobs or []
+            new = self.positions[len(output.logprobs) :]
+            output.logprobs += new
+            output.cumulative_logprob = sum((p[0].logprob for p in new), output.cumulative_logprob or 0.0)
+        if confidences:
+            output.confidences = output.confidences or []
+            output.confidences += self.confidences[len(output.confidences) :]
+
 
 class RemoteReply:
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -28,7 +39,6 @@ class RemoteReply:
         self._confidence_top_k: int | None = settings.get("confidence_top_k")
         self._choices = [_Choice(CompletionOutput(index, "", [])) for index in range(settings.get("n", 1))]
         self._prompt_tokens: int | None = None
-        self._written = 0
         self.tokens = 0
         """The server's count. Until it gives one, each chunk counts as one token, which is a lower bound."""
 
@@ -52,23 +62,14 @@ class RemoteReply:
             choice.output.finish_reason = choice.output.finish_reason or reason
 
     def write_to(self, task: GenerationTask) -> None:
-        for choice in self._choices if self._top_logprobs is not None else ():
-            choice.output.logprobs = list(choice.positions)
-            choice.output.cumulative_logprob = sum(position[0].logprob for position in choice.positions)
-        first = self._choices[0].output
-        task.output_str, task.finish_reason, task.stop_reason = (
-            first.text,
-            first.finish_reason,
-            first.stop_reason,
-        )
+        for choice in self._choices:
+            choice.show_scores(self._top_logprobs is not None, bool(self._confidence_top_k))
+        first, *others = [replace(choice.output) for choice in self._choices]
+        task.samples = [first, *others] if others else None
+        task.output_str, task.confidences = first.text, first.confidences
+        task.finish_reason, task.stop_reason = first.finish_reason, first.stop_reason
         task.logprobs, task.cumulative_logprob = first.logprobs, first.cumulative_logprob
-        task.confidences = self._choices[0].confidences if self._confidence_top_k else None
-        task.samples = (
-            [replace(choice.output) for choice in self._choices] if len(self._choices) > 1 else None
-        )
         task.prompt_token_count = self._prompt_tokens
-        task.generated_tokens += self.tokens - self._written
-        self._written = self.tokens
 
     def _extend(self, choice: _Choice, chunk: Mapping[str, Any]) -> None:
         output, delta = choice.output, chunk.get("delta") or {}

@@ -7,9 +7,9 @@ from openai import AsyncOpenAI
 from pydantic_core import to_jsonable_python
 
 from moot.control import ChatTask, GenerationTask
+from moot.control.worker import THINK_START
 from moot.core.errors import InputError
 from moot.workers.remote_dialects import Dialect, Json
-from moot.workers.remote_reply import THINK_START
 
 _LOCAL_ONLY = ("return_context_logits", "return_generation_logits", "prompt_logprobs")
 
