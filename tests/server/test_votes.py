@@ -4,6 +4,7 @@ import json
 from moot import LLM
 from moot.strategies.options import VoteOptions
 from tests.server.harness import eventually, serving
+from tests.workers.test_reward import classifier
 
 
 def in_turn(*texts):
@@ -72,3 +73,20 @@ def test_a_large_vote_does_not_starve_a_small_request(tiny_model):
         eventually(lambda: llm.engine.stats().waiting > 500)
         assert server.complete(max_tokens=4).choices[0].finish_reason is not None
         assert llm.engine.stats().waiting > 500
+
+
+def test_the_servers_own_extractor_and_comparison_are_used(reciting):
+    defaults = VoteOptions(extractor=lambda text: text.split()[0], comparison=lambda a, b: a[0] == b[0])
+    server = reciting(in_turn("red \\boxed{1}", "rose \\boxed{2}"), vote_defaults=defaults)
+    ((answer, weight),) = server.chat(model="tiny:vote").vote["votes"].items()
+    assert (answer, weight) == ("red", 3)
+
+
+def test_the_servers_reward_model_is_loaded_once(reciting, tmp_path):
+    classifier(tmp_path / "reward", "Sequence", 1)
+    defaults = VoteOptions(strategy="best-of-n", max_samples=2, reward=str(tmp_path / "reward"))
+    server = reciting(in_turn("\\boxed{1}", "\\boxed{2}"), vote_defaults=defaults)
+    (tmp_path / "reward").rename(tmp_path / "gone")
+    vote = server.chat(model="tiny:vote").vote
+    assert vote["answer"] == max(vote["samples"], key=lambda sample: sample["score"])["answer"]
+    assert len({sample["score"] for sample in vote["samples"]}) == 2

@@ -36,16 +36,18 @@ _REFUSED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "logprob_token_ids": ("only the sampled and the most likely tokens are scored", ([],)),
     "structural_tag": ("write the tags as a Lark grammar", ()),
 }
-_WITHOUT_EFFECT = frozenset(
-    [
-        "user",
-        "metadata",
-        "store",
-        "service_tier",
-        "safety_identifier",
-        "prompt_cache_key",
-        "parallel_tool_calls",
-    ]
+_WITHOUT_EFFECT = {
+    *("user", "metadata", "store", "service_tier"),
+    *("safety_identifier", "prompt_cache_key", "parallel_tool_calls"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_RENDERERS_OWN = (
+    "chat_template",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "messages",
+    "self",
 )
 _OLDER_CONSTRAINTS = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _MOST_FIELDS = 256
@@ -213,11 +215,8 @@ class Message(BaseModel):
     @classmethod
     def _no_tools(cls, message: Any) -> Any:
         if isinstance(message, dict):
-            if (
-                message.get("role") in ("tool", "function")
-                or message.get("tool_calls")
-                or message.get("function_call")
-            ):
+            calls = message.get("tool_calls") or message.get("function_call")
+            if calls or message.get("role") in ("tool", "function"):
                 raise ApiError(400, f"messages: {_NO_TOOLS}", param="messages")
             if message.get("content") is None and message.get("role") != "assistant":
                 raise ValueError("a message needs a role and a content")
@@ -237,11 +236,7 @@ class Message(BaseModel):
 
 
 def _part_text(part: Any) -> str:
-    if isinstance(part, dict) and (kind := part.get("type", "text")) not in (
-        "text",
-        "input_text",
-        "output_text",
-    ):
+    if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
         raise ValueError(f"a content part of type {kind!r} is not supported, only text")
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
@@ -268,14 +263,7 @@ class Conversation(Body):
 
 def check_template_variables(variables: dict[str, Any]) -> None:
     """These names are the renderer's own arguments, and one of them is a template to run."""
-    for name in (
-        "chat_template",
-        "tools",
-        "add_generation_prompt",
-        "continue_final_message",
-        "messages",
-        "self",
-    ):
+    for name in _RENDERERS_OWN:
         if name in variables:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}", param="chat_template_kwargs")
 

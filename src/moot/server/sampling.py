@@ -8,15 +8,13 @@ from moot.server.limits import check_at_most
 from moot.server.protocol import GenerationBody
 from moot.server.service import Service
 
-_FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _BEAM_FIELDS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 _NEUTRAL = SamplingParams()
 
 
 def sampling_params(service: Service, body: GenerationBody, **route_fields: Any) -> SamplingParams:
     """The request's settings over the model's own. `route_fields` are spelt differently by each route."""
-    defaults = service.engine.info.sampling_defaults
-    fields = {name: defaults[name] for name in _FROM_THE_MODEL if name in defaults} | body.sampling()
+    fields = {**service.engine.info.sampling_defaults, **body.sampling()}
     # A reply that is not streamed needs only its first token, for the metrics, and then the rest.
     interval = body.stream_interval if body.stream else service.engine.info.max_seq_len
     fields |= {

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import TypeVar
 
+from moot.control import Worker
 from moot.core.request import Request
 from moot.core.sampling_params import SamplingParams
 from moot.engine.client import EngineClient
@@ -12,6 +13,7 @@ from moot.server.errors import ApiError
 from moot.server.limits import Admission, Limits
 from moot.server.metrics import Metrics
 from moot.strategies.options import VoteOptions
+from moot.workers.reward import RewardWorker
 
 T = TypeVar("T")
 
@@ -26,6 +28,9 @@ class Service:
         self.limits = limits
         self.admission = Admission(limits)
         self.metrics = Metrics(self.engine, self.admission, name)
+        self.reward_worker: Worker | None = None
+        if (reward_model := vote_defaults.reward_model) is not None:
+            self.reward_worker = RewardWorker.load(reward_model, per_step=vote_defaults.reward_steps)
 
     @property
     def names(self) -> tuple[str, str]:

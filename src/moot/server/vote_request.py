@@ -34,8 +34,7 @@ class VoteRequest:
     prompt: str
     """The prompt's text, as the model will see it."""
     options: VoteOptions
-    sampling: Json
-    """The settings of every sample that `options` has no field for."""
+    workers: dict[str, Worker]
     answer_only: bool
     """The request constrains its reply, so the reply is the answer and the sample is its reasoning."""
 
@@ -69,12 +68,14 @@ def read_vote(service: Service, body: ChatBody | CompletionBody) -> VoteRequest:
         prompt = ""
 
     # A stream cannot be refused once it has begun, so what would fail later is tried here.
-    make_controller(question, options, worker_traits=LocalWorker(engine))
+    worker = LocalWorker(engine, max_num_tokens=None, temperature=None, **sampling)
+    make_controller(question, options, worker_traits=worker)
     if options.constraint is not None or sampling:
         service.check_with_engine(
             token_ids, SamplingParams(structured_outputs=options.constraint, **sampling)
         )
-    return VoteRequest(question, prompt, options, sampling, answer_only=constraint is not None)
+    workers = {"generation": worker} | ({"reward": service.reward_worker} if service.reward_worker else {})
+    return VoteRequest(question, prompt, options, workers, answer_only=constraint is not None)
 
 
 def _options(
@@ -97,7 +98,6 @@ def _options(
 
     stated = {name: getattr(params, name) for name in _VOTE_SETTINGS if getattr(body, name) is not None}
     stated |= {"max_tokens": body.max_tokens, "max_thinking_tokens": params.thinking_token_budget}
-    defaults = service.vote_defaults.model_dump(exclude_unset=True, by_alias=False)
     dropped: list[str] = [*_ANSWER_FORMS] if asked.keys() & _ANSWER_FORMS else []
     if isinstance(body, ChatBody):
         stated["chat_template_kwargs"] = body.template_variables() or None
@@ -106,7 +106,9 @@ def _options(
         dropped += _CHAT_ONLY
     strategy = asked.get("strategy", service.vote_defaults.strategy)
     dropped += [name for name, readers in READ_ONLY_BY.items() if strategy not in readers]
-    settings = {name: value for name, value in defaults.items() if name not in dropped}
+    dropped += ["reward_steps"] if "reward" in asked else []
+    defaults = service.vote_defaults
+    settings = {name: getattr(defaults, name) for name in defaults.model_fields_set.difference(dropped)}
     options = VoteOptions(**settings | {name: v for name, v in stated.items() if v is not None} | asked)
 
     check_template_variables(options.chat_template_kwargs or {})

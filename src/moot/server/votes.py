@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from moot.api.async_llm import AsyncLLM
+from moot.control import drive
 from moot.server.chat import message
 from moot.server.generation import KEEP_ALIVE_SECONDS
 from moot.server.protocol import ChatBody, CompletionBody
@@ -14,8 +14,8 @@ from moot.server.replies import Envelope, usage
 from moot.server.service import Service
 from moot.server.transport import Events, Json, Reply
 from moot.server.vote_request import VoteRequest, read_vote
+from moot.strategies.registry import make_controller
 from moot.strategies.result import STOP_REASONS, Sample, VoteResult
-from moot.workers.local import LocalWorker
 
 
 @asynccontextmanager
@@ -62,12 +62,15 @@ class _RunningVote:
 
     async def _vote(self) -> VoteResult:
         service, request = self._service, self._request
-        worker = LocalWorker(service.engine, max_num_tokens=None, temperature=None, **request.sampling)
-        watched = self._body.stream_options.include_vote_progress
+        show = self._show if self._body.stream_options.include_vote_progress else None
         try:
-            result = await AsyncLLM(engine=service.engine, worker=worker).vote(
-                request.question, request.options, on_progress=self._show if watched else None
+            controller = make_controller(
+                request.question,
+                request.options,
+                worker_traits=request.workers["generation"],
+                on_progress=show,
             )
+            result = await drive(controller.run(), request.workers)
         finally:
             self._changed.set()
         service.metrics.count_vote(result.stop_reason)
