@@ -59,6 +59,7 @@ def test_a_dry_run_fetches_no_weights(tiny_model, tmp_path, moot, monkeypatch):
         return shutil.copytree(tiny_model, tmp_path / "hub", ignore=shutil.ignore_patterns("*.safetensors"))
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: None)
     status, out, _ = moot("build", "someone/tiny", "--dry-run", "--json", *SMALL)
     assert (status, json.loads(out)["precision"]) == (0, "float32")
 

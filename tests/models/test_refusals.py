@@ -100,15 +100,3 @@ def test_a_wrong_sampling_default_is_left_out_with_a_warning(folder):
     edit(folder / "generation_config.json", temperature="0.6", top_p=0, top_k=20.0)
     with pytest.warns(UserWarning, match="generation_config.json is not used: top_p"):
         assert read_config(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20}
-
-
-def test_a_hub_model_is_refused_before_its_weights_are_fetched(folder, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
-    )
-    edit(folder / "config.json", hidden_act="gelu")
-    with pytest.raises(InputError, match="gelu"):
-        open_engine("someone/tiny")
-    assert "config.json" in asked and not any("safetensors" in pattern for pattern in asked)

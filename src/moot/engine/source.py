@@ -46,18 +46,15 @@ def open_source(
     model: str | Path, options: EngineOptions, progress: Progress, *, weights: bool = True
 ) -> Source:
     """With `weights=False` none are downloaded, and without them the dtype is the one in config.json."""
-    folder = fetch_checkpoint(model, options.revision, progress, weights=False)
+    folder = fetch_checkpoint(model, options.revision, progress, check=read_config, weights=weights)
     if is_engine(folder):
         manifest = read_manifest(folder)
         progress("Checking the engine", 0, 0)
         verify(folder, manifest)
         return Source(folder, read_config(folder), manifest.dtype, _over(manifest, options), manifest)
-    config = read_config(folder)  # A model that cannot run is refused before its weights come.
-    if weights:
-        folder = fetch_checkpoint(model, options.revision, progress)
-    elif not (local_folder(model) and has_weights(folder)):  # The hub's cache may hold only some shards.
-        return Source(folder, config, stated_dtype(folder), options)
-    return Source(folder, config, Checkpoint(folder).precision, options)
+    at_hand = weights or (local_folder(model) and has_weights(folder))  # The cache may hold only some shards.
+    config = read_config(folder)
+    return Source(folder, config, Checkpoint(folder).precision if at_hand else stated_dtype(folder), options)
 
 
 def _over(manifest: Manifest, options: EngineOptions) -> EngineOptions:

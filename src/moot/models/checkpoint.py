@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,11 +34,16 @@ def local_folder(model: str | Path) -> Path | None:
 
 
 def fetch_checkpoint(
-    model: str | Path, revision: str | None = None, progress: Progress = no_progress, *, weights: bool = True
+    model: str | Path,
+    revision: str | None = None,
+    progress: Progress = no_progress,
+    *,
+    check: Callable[[Path], object] | None = None,
+    weights: bool = True,
 ) -> Path:
-    """A model's folder, downloaded if it is a hub id: whole, or only its configuration and tokenizer."""
+    """A model's folder, downloaded if it is a hub id. `check` can refuse it before any `weights` come."""
     if (folder := local_folder(model)) is None:
-        return download(str(model), revision, progress, weights=weights)
+        return download(str(model), revision, progress, check, weights)
     if revision is not None:
         raise InputError(f"revision is for hub models, and {folder} is a folder")
     return folder

@@ -1,5 +1,6 @@
 """Download a model's files from the Hugging Face hub."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _SMALL_FILES = [
     "*.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_SECONDS_TO_ANSWER = 10
 
 
 def _reporting_bar(stage: str, progress: Progress) -> type:
@@ -34,14 +36,49 @@ def _reporting_bar(stage: str, progress: Progress) -> type:
     return Bar
 
 
-def download(model: str, revision: str | None, progress: Progress, *, weights: bool) -> Path:
+def _unreachable(model: str, revision: str | None) -> Exception | None:
+    """Why the hub gives no answer, if it gives none. `snapshot_download` would wait for one for ever."""
+    from huggingface_hub import errors, model_info
+
+    try:
+        model_info(model, revision=revision, timeout=_SECONDS_TO_ANSWER)
+    except errors.HfHubHTTPError:
+        pass  # A refusal is an answer, and the download will meet it again.
+    except Exception as error:  # The kinds are those of the hub's HTTP client, which changes.
+        return error
+    return None
+
+
+def download(
+    model: str,
+    revision: str | None,
+    progress: Progress,
+    check: Callable[[Path], object] | None,
+    weights: bool,
+) -> Path:
     """With no network, the hub's cache serves what it has."""
     from huggingface_hub import errors, snapshot_download
 
-    patterns = _SMALL_FILES + _WEIGHT_FILES if weights else _SMALL_FILES
-    bar = _reporting_bar(f"Downloading {model}", progress)
+    outage = _unreachable(model, revision)
+
+    def fetch(revision: str | None, patterns: list[str]) -> Path:
+        bar = _reporting_bar(f"Downloading {model}", progress)
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                local_files_only=outage is not None,
+                tqdm_class=bar,
+            )
+        )
+
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+        folder = fetch(revision, _SMALL_FILES)
+        if check is not None:
+            check(folder)
+        # A snapshot is named after its commit, so the weights are those of the files that were checked.
+        return fetch(folder.name, _SMALL_FILES + _WEIGHT_FILES) if weights else folder
     except errors.HFValidationError:
         raise InputError(f"the model {model} is neither a folder nor a hub id") from None
     except errors.GatedRepoError:
@@ -55,7 +92,7 @@ def download(model: str, revision: str | None, progress: Progress, *, weights: b
             f"the model {model} is not a folder, and the hub has no public model of that name"
         ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        reason = describe(error.__cause__ or error)[:160]
+        reason = describe(outage or error.__cause__ or error)[:160]
         raise InputError(
             f"the model {model} is not a folder or in the cache, and the hub failed: {reason}"
         ) from None
