@@ -2,6 +2,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -232,3 +233,21 @@ def test_closing_or_dropping_an_llm_frees_its_engine(tiny_model):
 def test_vote_options_of_another_type_are_refused(llm):
     with pytest.raises(InputError, match="VoteOptions, not dict"):
         llm.vote("Why?", {"seed": 1})
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_loading_shows_a_bar_only_to_a_person(tiny_model, monkeypatch, capsys, watched):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: watched)
+    LLM(tiny_model, threads=1).close()
+    out, err = capsys.readouterr()
+    assert (out, "Loading weights" in err) == ("", watched)
+    LLM(tiny_model, threads=1, progress=lambda *_: None).close()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_forked_process_is_refused_and_not_left_waiting(llm, monkeypatch):
+    twin, child = AsyncLLM(engine=llm.engine), os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    for call in (llm.generate, llm.vote, lambda text: asyncio.run(twin.generate(text))):
+        with pytest.raises(GenerationError, match="forked"):
+            call("hello")

@@ -4,24 +4,25 @@ import asyncio
 import copy
 import functools
 import itertools
-import sys
+import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeAlias, overload
 
 from tqdm import tqdm
 
+from moot.api.display import is_watched, loading_bar
 from moot.api.loading import input_errors, load_engine
 from moot.api.prompts import Conversation, Prompt, RequestMaker, conversation_list, one_each, prompt_list
 from moot.control import Worker, drive
 from moot.core.engine_options import DEFAULT_MODEL
-from moot.core.errors import InputError
+from moot.core.errors import GenerationError, InputError
 from moot.core.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from moot.core.progress import Progress, no_progress
+from moot.core.progress import Progress
 from moot.core.request import Request
 from moot.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from moot.core.seeds import child_seed
@@ -44,7 +45,8 @@ class AsyncLLM:
 
     `model` is a hub id, a checkpoint folder or a built engine. The keywords are the fields of `EngineOptions`
     and `BuildConfig`. With `base_url`, the model runs on an OpenAI-compatible server and only `vote` works.
-    An `engine` or a `worker` that is passed in stays its owner's to close.
+    An `engine` or a `worker` that is passed in stays its owner's to close. Without a `progress` callback,
+    a terminal or a notebook shows a bar while the model loads.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class AsyncLLM:
         api_key: str | None = None,
         replicas: int | None = None,
         ray_address: str | None = None,
-        progress: Progress = no_progress,
+        progress: Progress | None = None,
         engine: EngineClient | None = None,
         worker: Worker | None = None,
         **keywords: Any,
@@ -67,6 +69,7 @@ class AsyncLLM:
             raise InputError(f"{stated[0]} is for loading a model, and this one is already running elsewhere")
         if api_key is not None and base_url is None:
             raise InputError("api_key needs base_url")
+        self._process = os.getpid()
         self._closers: list[Callable[[], None]] = []
         self._finalizer = weakref.finalize(self, _close_all, self._closers)
         if base_url is not None:
@@ -75,7 +78,8 @@ class AsyncLLM:
             worker = OpenaiWorker.connect(base_url, None if model is None else str(model), api_key)
             self._closers.append(worker.shutdown)
         elif engine is None and worker is None:
-            engine = load_engine(DEFAULT_MODEL if model is None else model, progress=progress, **loading)
+            with loading_bar() if progress is None else nullcontext(progress) as show:
+                engine = load_engine(DEFAULT_MODEL if model is None else model, progress=show, **loading)
             self._closers.append(engine.close)
         self._engine = engine
         self.worker: Worker = worker or LocalWorker(engine, max_num_tokens=None, temperature=None)
@@ -85,6 +89,7 @@ class AsyncLLM:
 
     @property
     def engine(self) -> EngineClient:
+        self._refuse_a_fork()
         if self._engine is None:
             raise InputError("this needs a local model; over a remote server, only `vote` works")
         return self._engine
@@ -196,6 +201,7 @@ class AsyncLLM:
         `settings` are fields of `VoteOptions`. `on_progress(vote)` gets the vote so far as it runs, and once
         more if it is interrupted. A list of questions gives a list, and calls `on_progress(index, vote)`.
         """
+        self._refuse_a_fork()
         if not isinstance(options, VoteOptions | None):
             raise InputError(f"options must be VoteOptions, not {type(options).__name__}")
         with input_errors():
@@ -266,6 +272,14 @@ class AsyncLLM:
         # A copy, because a call that pads or truncates changes the tokenizer's state.
         return copy.deepcopy(self.engine.tokenizer.hf)
 
+    def _refuse_a_fork(self) -> None:
+        """A fork copies none of the threads that do the work, so a call would wait for ever."""
+        if os.getpid() != self._process:
+            raise GenerationError(
+                "this model was loaded before the process forked; call it from threads, "
+                "or load one in each process"
+            )
+
     def _params(self, given: SamplingParams | None, final_only: bool = True) -> SamplingParams:
         params = self.get_default_sampling_params() if given is None else given
         if not isinstance(params, SamplingParams):
@@ -307,7 +321,7 @@ class AsyncLLM:
             if abandoned.is_set():
                 abort_unfinished()
 
-        shown = use_tqdm and len(prompts) > 1 and sys.stderr is not None and sys.stderr.isatty()
+        shown = use_tqdm and len(prompts) > 1 and is_watched()
         try:
             await asyncio.to_thread(submit)
             with tqdm(total=len(requests), unit="prompt", leave=False, disable=not shown) as bar:

@@ -23,7 +23,7 @@ def _blocking(
 ) -> Callable[Concatenate["LLM", P], T]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: "LLM", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._thread.start(method(self._llm, *args, **kwargs)).wait()
+        return self._wait(method, self._llm, *args, **kwargs)
 
     return call
 
@@ -51,7 +51,7 @@ class LLM:
     ) -> list[VoteResult]: ...
     def vote(self, question: Any, options: VoteOptions | None = None, **keywords: Any) -> Any:
         """Sample answers to a question, or to each of a list, and vote. See `AsyncLLM.vote`."""
-        return self._thread.start(self._llm.vote(question, options, **keywords)).wait()
+        return self._wait(self._llm.vote, question, options, **keywords)
 
     def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None, **keywords: Any
@@ -63,7 +63,7 @@ class LLM:
             return await anext(outputs, None)
 
         # asyncio closes an asynchronous generator that is dropped, on the loop that ran it.
-        while (output := self._thread.start(following()).wait()) is not None:
+        while (output := self._wait(following)) is not None:
             yield output
 
     @property
@@ -91,3 +91,7 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _wait(self, work: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> T:
+        self._llm._refuse_a_fork()
+        return self._thread.start(work(*args, **kwargs)).wait()
