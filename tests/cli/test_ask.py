@@ -99,6 +99,9 @@ def test_flags_become_keywords(moot, stand_in, tmp_path, monkeypatch):
         (["ask", "q", "--device", "tpu"], "device"),
         (["ask", "q", "--model", "./absent"], "absent"),
         (["ask", "q", "--sead", "1"], "--seed"),
+        (["ask", "q", "--schema", "/dev/zero"], "larger than 4 MiB"),
+        (["ask", "-5 + 3?"], "put -- before"),
+        (["ask", "what", "is", "this"], "put quotes"),
         (["answer"], "answer"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,10 @@ from moot.core.errors import InputError, MootError, describe
 WRONG_INPUT = 2
 FAILURE = 1
 _BAD_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+_HINTS = {
+    r"No such option: -[^a-zA-Z-]": "put -- before a question that starts with a dash",
+    r"Got unexpected extra argument": "put quotes around text that has spaces",
+}
 
 # Plain help, because Rich's tables cut long flag names short.
 app = typer.Typer(
@@ -64,13 +69,17 @@ def run(arguments: Sequence[str] | None) -> int:
             warnings.showwarning = _show_warning
             return typer.main.get_command(app).main(given or ["--help"], "moot", standalone_mode=False) or 0
     except typer.TyperException as error:
-        say(f"moot: {error.format_message()}")
+        say(f"moot: {_with_hint(error.format_message())}")
         return error.exit_code
     except Exception as error:
         if os.environ.get("MOOT_TRACEBACK") == "1":
             raise
         say(f"moot: {_explain(error)}")
         return WRONG_INPUT if isinstance(error, (InputError, ValidationError, *_BAD_PATH)) else FAILURE
+
+
+def _with_hint(complaint: str) -> str:
+    return "; ".join([complaint, *(hint for start, hint in _HINTS.items() if re.match(start, complaint))])
 
 
 def _explain(error: Exception) -> str:

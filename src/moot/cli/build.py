@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moot.cli.flags import ENGINE, MODEL, JsonFlag, flags
+from moot.cli.flags import ENGINE, MODEL, JsonFlag, ModelArgument, flags, output_option
 from moot.cli.terminal import loading_progress, one_line
 from moot.core.engine_options import EngineOptions
 from moot.core.errors import InputError
@@ -17,13 +17,11 @@ if TYPE_CHECKING:
 
 @flags("loading", MODEL, ENGINE, without=("logits_processors",), defaults={"model": None})
 def build(
-    source: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a built engine.")
-    ] = None,
+    source: ModelArgument = None,
     *,
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", metavar="DIR", help="The folder to write: new, empty or an engine."),
+        output_option("--out", "-o", metavar="DIR", help="The folder to write: new, empty or an engine."),
     ] = None,
     dry_run: Annotated[
         bool,
@@ -40,7 +38,7 @@ def build(
         raise InputError("give the model once: as MODEL or as --model")
     if out is None and not dry_run:
         raise InputError("give --out DIR, or --dry-run")
-    model, options, out = named.pop(), EngineOptions.from_keywords(**loading), out and out.expanduser()
+    model, options = named.pop(), EngineOptions.from_keywords(**loading)
 
     from moot.engine.builder import build_engine, plan_engine
 

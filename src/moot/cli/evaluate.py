@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from rich import progress as bars
 
-from moot.cli.flags import ENGINE, MODEL, REMOTE, REPLICAS, VOTE, JsonFlag, flags
+from moot.cli.flags import ENGINE, MODEL, REMOTE, REPLICAS, VOTE, JsonFlag, flags, output_option
 from moot.cli.terminal import loading_progress, make_console, one_line, say
 from moot.core.errors import InputError
 from moot.strategies.options import DEFAULT_TOKEN_BUDGET, VoteOptions
@@ -24,18 +24,14 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10
 
 
-def _file_option(help: str, **checks: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel="Question file", show_default=False, **checks)
-
-
 @flags("loading", MODEL, ENGINE, REMOTE, REPLICAS)
 @flags("voting", VOTE, defaults={"token_budget": None})
 def evaluate(
     file: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV, TSV, or one question a line.")],
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="The run file. Default: FILE's name with .run.jsonl.")
+        Path | None, output_option("--out", "-o", help="The run file. Default: FILE's name with .run.jsonl.")
     ] = None,
-    csv: Annotated[Path | None, typer.Option(help="Also write one row for each question here.")] = None,
+    csv: Annotated[Path | None, output_option(help="Also write one row for each question here.")] = None,
     total_budget: Annotated[
         int | None, typer.Option(min=1, help="Tokens for all questions together.")
     ] = None,
@@ -43,11 +39,13 @@ def evaluate(
         int | None,
         typer.Option(min=1, max=4096, help="Questions at once. Default: enough to fill the batch."),
     ] = None,
-    limit: Annotated[int | None, _file_option("Only the first this many questions.", min=1)] = None,
-    question_column: Annotated[str | None, _file_option("The column that holds the questions.")] = None,
-    answer_column: Annotated[str | None, _file_option("The column that holds the gold answers.")] = None,
-    encoding: Annotated[str, _file_option("The file's text encoding. Default: utf-8.")] = "utf-8",
-    decimal_mark: Annotated[Literal["point", "comma"] | None, _file_option("In the gold answers.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Only the first this many questions.", min=1)] = None,
+    question_column: Annotated[str | None, typer.Option(help="The column that holds the questions.")] = None,
+    answer_column: Annotated[str | None, typer.Option(help="The column that holds the gold answers.")] = None,
+    encoding: Annotated[str, typer.Option(help="The file's text encoding.")] = "utf-8",
+    decimal_mark: Annotated[
+        Literal["point", "comma"] | None, typer.Option(help="In the gold answers.")
+    ] = None,
     as_json: JsonFlag = False,
     *,
     loading: dict[str, Any],
@@ -147,7 +145,7 @@ def _progress(pending: int) -> Iterator[Callable[["QuestionRecord"], None]]:
             last_line = time.monotonic()
             say(f"{done:,} of {pending:,} questions: {state}")
 
-    with display if console.is_interactive and pending else ExitStack():
+    with display if console.is_interactive and pending else nullcontext():
         yield show
 
 

@@ -10,6 +10,7 @@ Each dictionary holds the flags that were given, as keywords of `LLM` or of `vot
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +20,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic import BaseModel
 
-from moot.core.build_config import BuildConfig
+from moot.core.build_config import MAX_FILE_BYTES, BuildConfig
 from moot.core.engine_options import DEFAULT_MODEL, EngineOptions
 from moot.core.errors import InputError, describe
 from moot.strategies.options import VoteOptions
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+_MODEL_HELP = "A hub id, a checkpoint folder or a built engine."
+ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,15 @@ def flags(
     return decorate
 
 
+def output_option(*names: str, **settings: Any) -> Any:
+    """A path to write. Its tilde is expanded here, because a shell leaves that of --out=~/x alone."""
+
+    def expanded(path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))
+
+    return typer.Option(*names, callback=expanded, **settings)
+
+
 def _field(model: type[BaseModel], name: str, help: str = "", **changes: Any) -> Flag:
     """The flag for a field of a settings model, which also checks its value."""
     field = model.model_fields[name]
@@ -108,10 +120,18 @@ def _field(model: type[BaseModel], name: str, help: str = "", **changes: Any) ->
 
 def _json_object(given: str) -> dict[str, Any]:
     """JSON text, or the name of a file that holds it."""
-    value = json.loads(given if given.lstrip().startswith(("{", "[")) else Path(given).read_bytes())
+    value = json.loads(given if given.lstrip().startswith(("{", "[")) else _read_small_file(given))
     if not isinstance(value, dict):
         raise ValueError("it must be a JSON object")
     return value
+
+
+def _read_small_file(name: str) -> bytes:
+    with open(os.path.expanduser(name), "rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB")
+    return content
 
 
 def _build_config(given: str) -> BuildConfig:
@@ -158,7 +178,7 @@ _SPECIAL_BUILD_FLAGS: dict[str, dict[str, Any]] = {
     "kv_cache_type": {"kind": str, "parse": str.lower},
 }
 
-MODEL = (Flag("model", str, "A hub id, a checkpoint folder or a built engine.", DEFAULT_MODEL, ("-m",)),)
+MODEL = (Flag("model", str, _MODEL_HELP, DEFAULT_MODEL, ("-m",)),)
 ENGINE = (
     _field(EngineOptions, "revision", "A branch, tag or commit on the hub."),
     _field(EngineOptions, "device", "auto, cpu, cuda or cuda:N."),
@@ -167,15 +187,7 @@ ENGINE = (
     _field(EngineOptions, "threads", "CPU threads. Default: all that the process may use."),
     _field(EngineOptions, "kv_cache_tokens", "The size of the KV cache. Default: what fits."),
     _field(EngineOptions, "gpu_memory_utilization", "The share of GPU memory to use."),
-    Flag(
-        "build_config",
-        str,
-        "A BuildConfig. Flags override it.",
-        None,
-        (),
-        "JSON|FILE",
-        _build_config,
-    ),
+    Flag("build_config", str, "A BuildConfig. Flags override it.", metavar="JSON|FILE", parse=_build_config),
     Flag("logits_processors", list[str], "A processor to load, as module:Name. It can be repeated."),
     *(
         _field(BuildConfig, name, help, **_SPECIAL_BUILD_FLAGS.get(name, {}))

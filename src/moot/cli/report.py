@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
+from moot.cli.flags import output_option
 from moot.cli.terminal import one_line
 from moot.core.errors import InputError
 
 
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Run files that moot eval wrote.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path("report.html"),
+    out: Annotated[Path, output_option("--out", "-o", help="The page to write.")] = Path("report.html"),
     max_questions: Annotated[
         int, typer.Option(min=0, help="The most questions to list for each run. The figures cover all.")
     ] = 2000,

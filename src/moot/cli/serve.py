@@ -4,35 +4,37 @@ from typing import Annotated, Any
 
 import typer
 
-from moot.cli.flags import ENGINE, MODEL, REPLICAS, VOTE, flags
+from moot.cli.flags import ENGINE, MODEL, REPLICAS, VOTE, ModelArgument, flags
 from moot.cli.terminal import loading_progress, say
 from moot.core.errors import InputError
 from moot.strategies.options import VoteOptions
-
-_PANEL = "Server"
-
-
-def _option(help: str, **settings: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel=_PANEL, **settings)
 
 
 @flags("loading", MODEL, ENGINE, REPLICAS)
 @flags("voting", VOTE, without=("reward", "reward_steps"))
 def serve(
-    source: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder or a built engine.")
-    ] = None,
+    source: ModelArgument = None,
     *,
-    host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
-    api_key: Annotated[str | None, _option("The key that clients must send.", envvar="MOOT_API_KEY")] = None,
-    served_model_name: Annotated[str | None, _option("The model's name in the API. Default: MODEL.")] = None,
-    max_queue: Annotated[int, _option("The most requests in progress; more get a 429.", min=1)] = 1024,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(help="The port to listen on; 0 picks a free one.", min=0, max=65535)
+    ] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(help="The key that clients must send.", envvar="MOOT_API_KEY")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in the API. Default: MODEL.")
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(help="The most requests in progress; more get a 429.", min=1)
+    ] = 1024,
     max_token_budget: Annotated[
-        int, _option("The largest budget that a vote may ask for.", min=1)
+        int, typer.Option(help="The largest budget that a vote may ask for.", min=1)
     ] = 1_000_000,
-    max_body_bytes: Annotated[int, _option("The largest request body.", min=1)] = 4 * 2**20,
-    drain_seconds: Annotated[int, _option("How long requests may go on after SIGTERM.", min=0)] = 120,
+    max_body_bytes: Annotated[int, typer.Option(help="The largest request body.", min=1)] = 4 * 2**20,
+    drain_seconds: Annotated[
+        int, typer.Option(help="How long requests may go on after SIGTERM.", min=0)
+    ] = 120,
     loading: dict[str, Any],
     voting: dict[str, Any],
 ) -> None:

@@ -1,0 +1,57 @@
+"""The command as a process: its streams, its paths and its exit."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moot.cli import main
+from moot.cli.app import run
+
+RUN = Path(__file__).parents[1] / "evaluation" / "fixtures" / "version-1.run.jsonl"
+
+
+def test_a_closed_stream_is_like_an_empty_one(monkeypatch, capsys):
+    def status_without(stream, *arguments):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ending:
+            patch.setattr(sys, stream, None)
+            main(arguments)
+        return ending.value.code
+
+    replay = ["replay", str(RUN), "--repeats", "1", "--json"]
+    assert status_without("stderr", *replay) == 0
+    assert json.loads(capsys.readouterr().out)["repeats"] == 1
+    assert status_without("stdout", *replay) == 0
+    assert status_without("stdin", "ask", "-") == 2
+    assert "the question is empty" in capsys.readouterr().err
+
+
+def test_a_tilde_that_the_shell_left_means_home(tmp_path, monkeypatch, capsys):
+    home, here = tmp_path / "hôme 1", tmp_path / "here"
+    home.mkdir(), here.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(here)
+    assert run(["report", str(RUN), "--out=~/page.html"]) == 0
+    assert (home / "page.html").exists()
+    shutil.copy(RUN, home / "run.jsonl")
+    assert run(["eval", "questions.txt", "--out=~/run.jsonl"]) == 2
+    assert f"{home}/run.jsonl was run with other settings" in capsys.readouterr().err
+    assert list(here.iterdir()) == []
+
+
+def test_after_ctrl_c_the_exit_does_not_wait_for_a_download():
+    program = """
+import time, concurrent.futures, moot.cli, moot.cli.app
+
+def interrupted(arguments):
+    concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 600)
+    raise KeyboardInterrupt
+
+moot.cli.app.run, moot.cli._SECONDS_TO_EXIT = interrupted, 0.05
+moot.cli.main()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (130, b"")
