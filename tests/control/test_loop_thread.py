@@ -6,6 +6,8 @@ import time
 import pytest
 
 from moot.control.loop_thread import LoopThread
+from moot.scaffolding import NativeGenerationController, ScaffoldingLlm
+from tests.control.scripted import ScriptedWorker
 
 
 class Work:
@@ -55,3 +57,22 @@ def test_ctrl_c_that_reaches_another_thread_ends_the_wait(work):
         threading.Thread(target=interrupt).start()
         job.wait()
     assert work.cancelled.is_set()
+
+
+def test_ctrl_c_that_reaches_another_thread_ends_a_scaffolding_call(work):
+    worker = ScriptedWorker()
+
+    def interrupt():
+        while not worker.running:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    with ScaffoldingLlm(NativeGenerationController(), {"generation": worker}) as llm:
+        rescue = threading.Timer(20, llm.shutdown)
+        rescue.start()
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("hang")
+        assert not llm._shut_down
+        rescue.cancel()
