@@ -7,10 +7,13 @@ import sys
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from moot import VoteOptions
 from moot.cli.app import run
+from moot.evaluation.evaluate import default_concurrency
 from moot.evaluation.run_file import RunFile
 from tests.evaluation.sums_server import TOKENS, SumsServer
 
@@ -257,3 +260,19 @@ def test_on_the_local_engine_a_prompt_that_is_too_long_fails_alone(tiny_model, t
     assert (summary["questions"], summary["errors"]) == (3, 1)
     assert 0 < summary["total_tokens"] <= 300
     assert [record.result is None for record in RunFile(out)] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "questions"),
+    [
+        ({}, 16),
+        ({"lead": 4, "spare": 2}, 8),
+        ({"max_samples": 1}, 48),
+        ({"strategy": "rounds", "round_size": 6}, 8),
+        ({"strategy": "majority", "max_samples": 16}, 3),
+        ({"strategy": "majority", "max_samples": 100}, 2),
+    ],
+)
+def test_a_cpu_starts_with_48_samples(settings, questions):
+    llm = SimpleNamespace(engine=SimpleNamespace(info=SimpleNamespace(device="cpu")))
+    assert default_concurrency(llm, VoteOptions(**settings), remote=False, replicas=1) == questions

@@ -76,6 +76,13 @@ def test_options(read):
     assert read("q.csv", TABLE.encode("utf-16"), encoding="utf-16") == CLEAN
 
 
+def test_between_semicolons_a_point_is_read_only_where_it_has_one_meaning(read):
+    table = "q;a\nw;1.250.000\nx;0.125\ny;2.5\nz;1234.567\n"
+    assert [gold for _, gold in read("q.csv", table)] == ["1250000", "0.125", "2.5", "1234.567"]
+    assert read("q.csv", "q;a\nx;1.250\n", decimal_mark="comma") == [("x", "1250")]
+    assert read("q.csv", "q;a\nx;1.250\n", decimal_mark="point") == [("x", "1.250")]
+
+
 def test_zero_is_an_answer_and_options_are_not(read):
     assert read("q.jsonl", '{"q": "x", "a": 0}\n{"q": "y", "a": NaN}') == [("x", "0"), ("y", None)]
     assert read("q.csv", "question,A,B\nx,1,2\n") == [("x", None)]
@@ -105,6 +112,7 @@ def test_a_bad_row_is_a_bad_question(read):
         ("q.csv", TABLE + '"open,2\nmore,3\n', {}, "line 4: a double quote"),
         ("q.csv", "question,answer,Answer\nx,1,2\n", {}, "line 1: two columns"),
         ("q.csv", "question;answer\nx;1,250\n", {}, "line 2: .*--decimal-mark"),
+        ("q.csv", "question;answer\nx;2,5\ny;1.250\n", {}, "line 3: .*--decimal-mark"),
         ("q.csv", TABLE.encode("cp1252"), {}, "line 2: this is not utf-8 text.*--encoding"),
         ("q.csv", TABLE.encode("utf-16"), {}, "line 1: this is not utf-8 text"),
         ("q.csv", TABLE, {"encoding": "base64"}, "not a text encoding"),

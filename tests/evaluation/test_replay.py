@@ -1,8 +1,11 @@
 import asyncio
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -132,6 +135,27 @@ def test_it_runs_inside_an_event_loop(tmp_path):
         return replayed(written(tmp_path, EASY))
 
     assert asyncio.run(notebook()).accuracy == 1
+
+
+def test_ctrl_c_does_not_wait_for_the_end_of_a_shuffle(tmp_path):
+    graded = []
+
+    def interrupting(answer, gold):
+        if gold == "gold":
+            if not graded:
+                os.kill(os.getpid(), signal.SIGINT)
+            graded.append(answer)
+            time.sleep(0.01)
+        return answer == gold
+
+    path = written(tmp_path, *[EASY | {"gold_answer": "gold"}] * 500)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            replayed(path, comparison=interrupting)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert 0 < len(graded) < 500
 
 
 def test_the_command_warns_of_too_few_samples_and_needs_no_torch(tmp_path):

@@ -1,6 +1,7 @@
 """`moot replay`: a strategy tried on recorded samples."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,7 +43,7 @@ def replay(
             "`moot eval --strategy majority`."
         )
     if as_json:
-        print(json.dumps({"strategy": options.strategy} | result.to_json()))
+        print(json.dumps({"strategy": options.strategy} | asdict(result)))
         return
     accuracy = "unknown: no gold answers" if result.accuracy is None else f"{result.accuracy:.1%}"
     print(f"{options.strategy} on {result.questions} questions, mean of {repeats} shuffles")

@@ -12,6 +12,7 @@ from moot.answers import same_answer
 from moot.api import AsyncLLM
 from moot.core.errors import InputError, MootError, describe
 from moot.core.seeds import child_seed
+from moot.evaluation.metrics import FIXED_SIZE_STRATEGIES, OPENING_SETTINGS
 from moot.evaluation.questions import Question
 from moot.evaluation.run_file import QuestionRecord, RunHeader
 from moot.evaluation.run_writer import RunWriter
@@ -21,7 +22,7 @@ from moot.strategies.result import VoteResult
 
 MAX_FAILURES_IN_A_ROW = 20
 
-_SAMPLES_IN_FLIGHT = {"cpu": 64, "cuda": 256, "remote": 64}
+_SAMPLES_IN_FLIGHT = {"cpu": 48, "cuda": 384, "remote": 96}
 
 
 class Evaluation:
@@ -159,12 +160,10 @@ class Evaluation:
 def default_concurrency(llm: AsyncLLM, options: VoteOptions, *, remote: bool, replicas: int) -> int:
     """Enough questions to keep the batch full. More would only finish later, and lose more in a crash."""
     device = "remote" if remote else llm.engine.info.device.partition(":")[0]
-    width = {
-        "majority": options.max_samples,
-        "best-of-n": options.max_samples,
-        "confidence": options.warmup,
-        "rounds": options.round_size,
-    }.get(options.strategy, max(1, options.lead - 1) + options.spare)
+    if options.strategy in FIXED_SIZE_STRATEGIES:
+        width = options.max_samples
+    else:
+        width = getattr(options, OPENING_SETTINGS.get(options.strategy, "lead")) + options.spare
     return max(2, _SAMPLES_IN_FLIGHT[device] * replicas // min(width, options.max_samples))
 
 

@@ -12,9 +12,10 @@ from moot.evaluation.run_file import QuestionRecord
 from moot.strategies.result import Sample, VoteResult
 
 FIXED_SIZE_STRATEGIES = ("majority", "best-of-n")
+OPENING_SETTINGS = {"vote": "lead", "probe": "lead", "rounds": "round_size", "confidence": "warmup"}
+"""The setting that says how many samples a strategy starts with."""
 CERTAINTY_BINS = 10
 
-_OPENING_SETTINGS = {"vote": "lead", "probe": "lead", "rounds": "round_size", "confidence": "warmup"}
 _Z = 1.959964  # 95%
 _DRAWS_PER_QUESTION = 8192
 
@@ -67,7 +68,7 @@ class Summary:
     def of(cls, records: Iterable[QuestionRecord], settings: Mapping[str, Any]) -> "Summary":
         """`settings` are those of the run's header."""
         strategy = str(settings.get("strategy"))
-        opening = settings.get(_OPENING_SETTINGS.get(strategy, ""))
+        opening = settings.get(OPENING_SETTINGS.get(strategy, ""))
         summary = cls(strategy in FIXED_SIZE_STRATEGIES, max(1, opening) if isinstance(opening, int) else 1)
         for record in records:
             summary.add(record)

@@ -16,18 +16,8 @@ from moot.evaluation.run_file import MAX_QUESTIONS
 QUESTION_COLUMNS = ("question", "problem", "prompt", "query", "input", "instruction", "text", "q")
 ANSWER_COLUMNS = (
     *("final_answer", "gold_answer", "correct_answer", "expected_answer", "reference_answer", "answer"),
-    *(
-        "answer_key",
-        "ground_truth",
-        "gold",
-        "target",
-        "expected",
-        "label",
-        "reference",
-        "solution",
-        "output",
-        "a",
-    ),
+    *("answer_key", "ground_truth", "gold", "target", "expected", "label", "reference", "solution"),
+    *("output", "a"),
 )
 ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "uid")
 
@@ -35,8 +25,8 @@ _ROWS_TO_FIND_THE_COLUMN = 50
 _STATES_ITS_ANSWER = re.compile(
     r"\\boxed|\\fbox|(?i:\bthe (?:final )?answer is\b|^\W*(?:final )?answer\W*:)", re.M
 )
-_COMMA_DECIMAL = re.compile(r"[-−+]?[$€£]? ?(?:\d{1,3}(?:[. \u00a0\u202f]\d{3})+|\d+)(?:,\d+)? ?[%$€£]?")
-_COMMA_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}\D*")
+_COMMA_DECIMAL = re.compile(r"[-−+]?[$€£]? ?(?:[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+|\d+)(?:,\d+)? ?[%$€£]?")
+_DECIMAL_OR_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
 
 
 @dataclass(frozen=True)
@@ -139,9 +129,9 @@ class QuestionFile:
             return gold
         if self.decimal_mark is None:
             # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
-            if row.delimiter != ";" or "," not in gold:
+            if row.delimiter != ";":
                 return gold
-            if _COMMA_THOUSANDS.fullmatch(gold):
+            if _DECIMAL_OR_THOUSANDS.fullmatch(gold):
                 raise InputError(
                     f"{self.path}, line {row.line}: the answer {gold!r} may be a decimal or thousands; "
                     "give --decimal-mark comma or --decimal-mark point"

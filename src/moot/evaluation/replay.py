@@ -5,13 +5,13 @@ import operator
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 from moot.answers import same_answer
 from moot.control import drive
+from moot.control.loop_thread import LoopThread
 from moot.core.errors import InputError
 from moot.core.progress import Progress, no_progress
 from moot.core.seeds import child_seed
@@ -42,11 +42,6 @@ class ReplayResult:
     stop_reasons: dict[str, float]
     short_questions: int
     """How many hold fewer than `max_samples` samples. Their votes draw only what there is."""
-    accuracies: list[float]
-    """One for each question that has a gold answer."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "accuracies"}
 
 
 def replay(
@@ -70,13 +65,14 @@ def replay(
     async def shuffle_once(seed: int) -> None:
         pool = None if total_budget is None else BudgetPool(total_budget, len(questions))
         for index in random.Random(seed).sample(range(len(questions)), len(questions)):
+            await asyncio.sleep(0)  # A recorded vote never waits, so only this lets Ctrl-C in.
             if questions[index].recording.samples:
                 stop_reasons[await questions[index].vote(child_seed(seed, index), pool)] += 1
 
     # A thread of its own, since the caller may be inside an event loop already.
-    with ThreadPoolExecutor(1) as thread:
+    with closing(LoopThread(shuffle_once)) as thread:
         for repeat in range(repeats):
-            thread.submit(asyncio.run, shuffle_once(child_seed(options.seed or 0, repeat))).result()
+            thread.start(shuffle_once(child_seed(options.seed or 0, repeat))).wait()
             progress("Replaying", repeat + 1, repeats)
     accuracies = [q.correct / repeats for q in questions if q.recording.gold is not None]
     return ReplayResult(
@@ -88,7 +84,6 @@ def replay(
         repeats=repeats,
         stop_reasons={reason: count / stop_reasons.total() for reason, count in stop_reasons.most_common()},
         short_questions=sum(len(q.recording.samples) < options.max_samples for q in questions),
-        accuracies=accuracies,
     )
 
 

@@ -32,9 +32,8 @@ class _Line(BaseModel):
 
     def encode(self) -> bytes:
         line = json.dumps(self.model_dump(), ensure_ascii=False, separators=(",", ":"))
-        return (
-            line.encode(errors="backslashreplace") + b"\n"
-        )  # Half a surrogate pair becomes its JSON escape.
+        # Half a surrogate pair becomes its JSON escape.
+        return line.encode(errors="backslashreplace") + b"\n"
 
 
 class RunHeader(_Line):
