@@ -253,3 +253,9 @@ def test_a_failed_build_changes_nothing(tiny_model, tmp_path, engine, build, mon
         with pytest.raises(type(failure)):
             build(tiny_model, out)
     assert contents(tmp_path) == before
+
+
+def test_a_place_that_cannot_be_written_is_named(tiny_model, tmp_path, build):
+    (tmp_path / "notes").write_text("a file")
+    with pytest.raises(InputError, match="cannot write .*engine in .*notes"):
+        build(tiny_model, tmp_path / "notes" / "engine")

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import signal
 import socket
+import threading
+from concurrent.futures import CancelledError, Future
 
 import pytest
 from huggingface_hub import HfApi, constants
@@ -35,6 +38,7 @@ def test_without_the_hub_the_cache_serves_what_it_has(snapshot, monkeypatch, hub
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.model_info", api.model_info)
         monkeypatch.setattr("moot.models.hub._SECONDS_TO_ANSWER", 0.1)
+        monkeypatch.setattr("moot.models.hub._SECONDS_IF_CACHED", 0.1)
         assert fetch_checkpoint("someone/tiny") == snapshot
         with pytest.raises(InputError, match="not a folder or in the cache, and the hub failed"):
             fetch_checkpoint("someone/else")
@@ -54,3 +58,28 @@ def test_a_model_is_refused_before_its_weights_are_fetched(snapshot, monkeypatch
     with pytest.raises(InputError, match="gelu"):
         open_engine("someone/tiny")
     assert "config.json" in asked and not any("safetensors" in pattern for pattern in asked)
+
+
+def test_ctrl_c_leaves_a_download_at_once_and_ends_it(monkeypatch):
+    left, next_chunk = threading.Event(), Future()
+
+    def snapshot_download(_, tqdm_class, **__):
+        with tqdm_class(total=2, unit="B") as bar:
+            left.wait(0.1)  # For the caller to start waiting.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            left.wait(30)
+            try:
+                bar.update(1)
+            except CancelledError:
+                next_chunk.set_result("refused")
+
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fetch_checkpoint("someone/tiny")
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        left.set()
+    assert next_chunk.result(10) == "refused"

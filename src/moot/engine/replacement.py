@@ -47,8 +47,12 @@ def replacing(out: Path) -> Iterator[Path]:
     """An empty folder that becomes `out` if the block succeeds. A running engine keeps its old mapping."""
     require_replaceable(out)
     out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".moot-build-", dir=out.parent) as scratch:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        beside = tempfile.TemporaryDirectory(prefix=".moot-build-", dir=out.parent)
+    except OSError as error:
+        raise InputError(f"cannot write {out} in {out.parent}: {error.strerror}") from None
+    with beside as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
         yield new

@@ -1,6 +1,8 @@
 """Download a model's files from the Hugging Face hub."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,10 @@ _SMALL_FILES = [
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _SECONDS_TO_ANSWER = 10
+_SECONDS_IF_CACHED = 2
 
 
-def _reporting_bar(stage: str, progress: Progress) -> type:
+def _reporting_bar(stage: str, progress: Progress, abandoned: threading.Event) -> type:
     from tqdm import tqdm
 
     class Bar(tqdm):
@@ -28,20 +31,39 @@ def _reporting_bar(stage: str, progress: Progress) -> type:
             kwargs.pop("name", None)
             super().__init__(*args, **kwargs | {"disable": False, "leave": False})
 
+        def update(self, n: float | None = 1) -> bool | None:
+            if abandoned.is_set():
+                raise CancelledError
+            return super().update(n)
+
         def display(self, *_: Any, **__: Any) -> bool:
-            if self.unit == "B" and self.total:
+            if self.unit == "B" and self.total and not abandoned.is_set():
                 progress(stage, int(self.n), int(self.total))
             return False
 
     return Bar
 
 
+def _snapshot(model: str, progress: Progress, **options: Any) -> Path:
+    """On a thread, because after Ctrl-C `snapshot_download` would first finish the files that it began."""
+    from huggingface_hub import snapshot_download
+
+    pool, abandoned = ThreadPoolExecutor(1, "moot-download"), threading.Event()
+    bar = _reporting_bar(f"Downloading {model}", progress, abandoned)
+    try:
+        return Path(pool.submit(lambda: snapshot_download(model, tqdm_class=bar, **options)).result())
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False)
+
+
 def _unreachable(model: str, revision: str | None) -> Exception | None:
     """Why the hub gives no answer, if it gives none. `snapshot_download` would wait for one for ever."""
-    from huggingface_hub import errors, model_info
+    from huggingface_hub import errors, model_info, try_to_load_from_cache
 
     try:
-        model_info(model, revision=revision, timeout=_SECONDS_TO_ANSWER)
+        cached = isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str)
+        model_info(model, revision=revision, timeout=_SECONDS_IF_CACHED if cached else _SECONDS_TO_ANSWER)
     except errors.HfHubHTTPError:
         pass  # A refusal is an answer, and the download will meet it again.
     except Exception as error:  # The kinds are those of the hub's HTTP client, which changes.
@@ -57,20 +79,14 @@ def download(
     weights: bool,
 ) -> Path:
     """With no network, the hub's cache serves what it has."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     outage = _unreachable(model, revision)
 
     def fetch(revision: str | None, patterns: list[str]) -> Path:
-        bar = _reporting_bar(f"Downloading {model}", progress)
-        return Path(
-            snapshot_download(
-                model,
-                revision=revision,
-                allow_patterns=patterns,
-                local_files_only=outage is not None,
-                tqdm_class=bar,
-            )
+        offline = outage is not None
+        return _snapshot(
+            model, progress, revision=revision, allow_patterns=patterns, local_files_only=offline
         )
 
     try:
