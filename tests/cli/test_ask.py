@@ -4,8 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -147,20 +145,16 @@ def test_help_needs_no_torch_and_a_closed_pipe_is_quiet():
     assert piped.returncode != 0 and piped.stderr == b""
 
 
-def test_ctrl_c_reaches_a_download_on_another_thread():
-    def download(progress):
-        for done in range(1000):
-            progress("Downloading", done, 1000)
-            time.sleep(0.01)
-
+def test_a_ctrl_c_that_a_library_disguises_is_still_one():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt), loading_progress() as progress, ThreadPoolExecutor() as pool:
-            downloading = pool.submit(download, progress)
-            signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt), loading_progress():
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                raise ImportError("the extension failed to load") from None
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert isinstance(downloading.exception(), KeyboardInterrupt)
 
 
 def test_ctrl_c_prints_the_vote_so_far(tiny_model):

@@ -53,8 +53,6 @@ def loading_progress() -> Iterator[Progress]:
 
     def show(stage: str, done: int, total: int) -> None:
         nonlocal bar, current
-        if interrupted.is_set():  # Downloads run on threads that Ctrl-C does not reach, but waits for.
-            raise KeyboardInterrupt
         if stage != current:
             display.remove_task(bar)
             bar, current = display.add_task(one_line(stage), total=None), stage
@@ -62,26 +60,28 @@ def loading_progress() -> Iterator[Progress]:
                 say(stage)
         display.update(bar, completed=done, total=total or None)
 
-    with _noting_ctrl_c() as interrupted, display if console.is_interactive else nullcontext():
+    with _keeping_ctrl_c(), display if console.is_interactive else nullcontext():
         yield show
 
 
 @contextmanager
-def _noting_ctrl_c() -> Iterator[threading.Event]:
-    interrupted = threading.Event()
+def _keeping_ctrl_c() -> Iterator[None]:
+    """A library that is being imported may swallow a KeyboardInterrupt, or turn it into another error."""
+    interrupted = False
 
     def note(*_: object) -> None:
-        interrupted.set()
+        nonlocal interrupted
+        interrupted = True
         raise KeyboardInterrupt
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupted
+        yield
         return
     signal.signal(signal.SIGINT, note)
     try:
-        yield interrupted
+        yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if interrupted.is_set():  # A library that was being imported may have turned it into another error.
+        if interrupted:
             raise KeyboardInterrupt
