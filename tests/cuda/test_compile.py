@@ -64,7 +64,7 @@ def launched_names():
     names = set()
     for module in pkgutil.iter_modules(moot.kernels.cuda.__path__, "moot.kernels.cuda."):
         with open(importlib.util.find_spec(module.name).origin) as source:
-            names.update(re.findall(r"^ +(_\w+)\[\(", source.read(), re.MULTILINE))
+            names.update(re.findall(r"^ +(_\w+)\[(?:\(|grid)", source.read(), re.MULTILINE))
     return names
 
 

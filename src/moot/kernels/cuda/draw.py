@@ -5,27 +5,17 @@ token's logit must exceed. Top-k's floor comes from a bisection. Top-p's is neve
 outside the nucleus, the floor rises to it and the rest race again, 1 + ln(1 / top_p) times on average.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moot.kernels.cuda.groups import (
-    GROUP,
-    GROUPS_A_PROGRAM,
-    from_ordinal,
-    group_count,
-    list_groups,
-    ordinal,
-    peaks_and_masses,
-    read_listed,
-)
+from moot.kernels.cuda.groups import GROUP, Scratch, list_groups, read_listed, read_summary, summarize
 from moot.kernels.cuda.noise import log_waits, noise_key
+from moot.kernels.cuda.ordinals import from_ordinal, midpoint, ordinal
 from moot.kernels.records import NO_TOKEN, Batch, RowMode, SamplerTables
 
 _GIVEN, _NO_TOKEN = tl.constexpr(int(RowMode.GIVEN)), tl.constexpr(NO_TOKEN)
-_PEAKS, _MASSES, _SPEEDS, _WINNERS = map(tl.constexpr, range(4))
-_PLANES = tl.constexpr(4)
+_SPEEDS, _WINNERS, _PLANES = map(tl.constexpr, (2, 3, 4))  # The planes that follow peaks and masses.
 _GROUPS_A_READ = 64
 
 
@@ -35,7 +25,7 @@ def _scale_of(temperature: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _summarize(
+def _race_groups(
     logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, modes: tl.tensor, temperatures: tl.tensor,
     seeds: tl.tensor, summaries: tl.tensor, SCALE: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr,
     TOGETHER: tl.constexpr,
@@ -43,29 +33,17 @@ def _summarize(
     """Each group's peak, its mass, and its own race: the best log speed below the peak, and whose logit."""
     index = tl.program_id(0).to(tl.int64)
     if tl.load(modes + index) != _GIVEN:
-        groups = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
-        tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        x = tl.load(logits + index * SIZE + tokens, tokens < SIZE, other=-float("inf"))
-        slot = tl.load(slots + index)
+        slot, summary = tl.load(slots + index), summaries + index * _PLANES * GROUPS
         temperature = tl.load(temperatures + slot)
-        x *= _scale_of(temperature, SCALE)
-        summary = summaries + index * _PLANES * GROUPS + groups
-        peaks, masses = peaks_and_masses(x)
-        tl.store(summary + _PEAKS * GROUPS, peaks)
-        tl.store(summary + _MASSES * GROUPS, masses)
+        scale = _scale_of(temperature, SCALE)
+        groups, tokens, x, peaks = summarize(logits + index * SIZE, scale, summary, SIZE, GROUPS, TOGETHER)
         if temperature > 0:
             key = noise_key(tl.load(seeds + slot), tl.load(positions + index))
             speeds = tl.where(x > -float("inf"), x - peaks[:, None] - log_waits(key, tokens), -float("inf"))
             best = tl.max(speeds, 1)
-            tl.store(summary + _SPEEDS * GROUPS, best)
-            tl.store(
-                summary + _WINNERS * GROUPS, tl.max(tl.where(speeds == best[:, None], x, -float("inf")), 1)
-            )
-
-
-@triton.jit
-def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return (low >> 1) + (high >> 1) + (low & high & 1)
+            winners = tl.max(tl.where(speeds == best[:, None], x, -float("inf")), 1)
+            tl.store(summary + _SPEEDS * GROUPS + groups, best)
+            tl.store(summary + _WINNERS * GROUPS + groups, winners)
 
 
 @triton.jit
@@ -77,12 +55,12 @@ def _top_k_floor(
     # While k groups have a peak above the floor, k tokens do: this search needs no memory.
     low, high = ordinal(floor), ordinal(peak)
     while low + 1 < high:
-        middle = _middle(low, high)
+        middle = midpoint(low, high)
         above = tl.sum((peaks > from_ordinal(middle)).to(tl.int32))
         low, high = tl.where(above >= k, middle, low), tl.where(above <= k, middle, high)
     count, high = list_groups(listed, peaks > from_ordinal(low), GROUPS), ordinal(peak)
     while low + 1 < high:
-        middle = _middle(low, high)
+        middle = midpoint(low, high)
         counts = tl.zeros([READ, GROUP], tl.int32)
         for start in range(0, count, READ):
             x = read_listed(row, listed, start, count, SIZE, READ)[1] * scale
@@ -134,11 +112,9 @@ def _draw(
         token = tl.load(cell, slot >= 0, other=_NO_TOKEN)
     else:
         row, listed, groups = logits + index * SIZE, lists + index * GROUPS, tl.arange(0, GROUPS)
-        summary, real = summaries + index * _PLANES * GROUPS + groups, groups * GROUP < SIZE
-        peaks = tl.load(summary + _PEAKS * GROUPS, real, other=-float("inf"))
-        masses = tl.load(summary + _MASSES * GROUPS, real, other=0.0)
-        peak, temperature = tl.max(peaks), tl.load(temperatures + slot)
-        mass = tl.sum(masses * tl.where(peaks == peak, 1.0, tl.exp(peaks - peak)))
+        summary, real = summaries + index * _PLANES * GROUPS, groups * GROUP < SIZE
+        peaks, peak, mass = read_summary(summary, SIZE, GROUPS)
+        temperature = tl.load(temperatures + slot)
         scale = _scale_of(temperature, SCALE)
         if (mass != mass) | (peak == -float("inf")):
             token = tl.full([], _NO_TOKEN, tl.int32)
@@ -150,8 +126,8 @@ def _draw(
         else:
             top_k, top_p, min_p = tl.load(top_ks + slot), tl.load(top_ps + slot), tl.load(min_ps + slot)
             key = noise_key(tl.load(seeds + slot), position)
-            speeds = tl.load(summary + _SPEEDS * GROUPS, real, other=-float("inf")) + (peaks - peak)
-            winners = tl.load(summary + _WINNERS * GROUPS, real, other=-float("inf"))
+            speeds = tl.load(summary + _SPEEDS * GROUPS + groups, real, other=-float("inf")) + (peaks - peak)
+            winners = tl.load(summary + _WINNERS * GROUPS + groups, real, other=-float("inf"))
             least = tl.where(SCALE, peak + tl.log(min_p), -float("inf"))
             floor = from_ordinal(ordinal(least) - (least > -float("inf")).to(tl.int32))
             if top_k < SIZE:
@@ -175,12 +151,9 @@ def _draw(
 def draw(logits: Tensor, tables: SamplerTables, batch: Batch, scale: bool, out: Tensor) -> None:
     """With `scale`, temperature and min-p are applied on the way. The logits are only read."""
     (rows, size), (slots, positions, modes) = logits.shape, batch.rows[3:]
-    groups = group_count(size)
-    together = min(groups, GROUPS_A_PROGRAM)
-    summaries = logits.new_empty(rows, _PLANES.value, groups)
-    lists = logits.new_empty(rows, groups, dtype=torch.int32)
+    summaries, lists, groups, together, grid = Scratch.of(logits, _PLANES.value)
     # Both kernels must round logit * scale alike, so neither may fuse it into a following sum.
-    _summarize[(rows, triton.cdiv(size, together * GROUP.value))](
+    _race_groups[grid](
         logits, slots, positions, modes, tables.temperature, tables.seeds, summaries, scale, size, groups,
         together, enable_fp_fusion=False,
     )  # fmt: skip

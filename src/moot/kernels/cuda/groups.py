@@ -4,36 +4,68 @@ The whole device reads the logits once and summarises each group. One program a 
 about the row from its summaries, and reads again only the groups that could change the answer.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 GROUP = tl.constexpr(128)
-GROUPS_A_PROGRAM = 16
-"""Of a kernel that summarises."""
+_GROUPS_A_PROGRAM = 16
 
 
-def group_count(size: int) -> int:
+class Scratch(NamedTuple):
+    summaries: Tensor
+    """f32 [rows, planes, groups] The peaks, the masses, and then the caller's own planes."""
+    lists: Tensor
+    """int32 [rows, groups] For `list_groups`."""
+    groups: int
     """Rounded up to a power of two."""
-    return triton.next_power_of_2(triton.cdiv(size, GROUP.value))
+    together: int
+    """The groups that one program summarises."""
+    grid: tuple[int, int]
+    """Of the kernel that summarises."""
+
+    @classmethod
+    def of(cls, logits: Tensor, planes: int) -> "Scratch":
+        rows, size = logits.shape
+        groups = triton.next_power_of_2(triton.cdiv(size, GROUP.value))
+        together = min(groups, _GROUPS_A_PROGRAM)
+        summaries = logits.new_empty(rows, planes, groups)
+        lists = logits.new_empty(rows, groups, dtype=torch.int32)
+        return cls(summaries, lists, groups, together, (rows, triton.cdiv(size, together * GROUP.value)))
 
 
 @triton.jit
-def ordinal(x: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, with no gaps. Both zeros give 0."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+def summarize(
+    row: tl.tensor, scale: tl.tensor, summary: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr,
+    TOGETHER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Store the peaks and masses of this program's groups. Return the groups, ids, scaled logits and peaks.
 
-
-@triton.jit
-def from_ordinal(n: tl.tensor) -> tl.tensor:
-    return tl.where(n < 0, -n | -0x80000000, n).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def peaks_and_masses(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of [groups, GROUP] logits. A mass is relative to its group's peak, and NaN only if a logit is."""
+    A mass is relative to its group's peak, and NaN only if a logit is.
+    """
+    groups = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
+    tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    x = tl.load(row + tokens, tokens < SIZE, other=-float("inf")) * scale
     peaks = tl.max(x, 1)
-    return peaks, tl.sum(tl.where(x == peaks[:, None], 1.0, tl.exp(x - peaks[:, None])), 1)
+    masses = tl.sum(tl.where(x == peaks[:, None], 1.0, tl.exp(x - peaks[:, None])), 1)
+    tl.store(summary + groups, peaks)
+    tl.store(summary + GROUPS + groups, masses)
+    return groups, tokens, x, peaks
+
+
+@triton.jit
+def read_summary(
+    summary: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The groups' peaks, the row's peak, and the row's mass relative to it."""
+    groups = tl.arange(0, GROUPS)
+    peaks = tl.load(summary + groups, groups * GROUP < SIZE, other=-float("inf"))
+    masses = tl.load(summary + GROUPS + groups, groups * GROUP < SIZE, other=0.0)
+    peak = tl.max(peaks)
+    return peaks, peak, tl.sum(masses * tl.where(peaks == peak, 1.0, tl.exp(peaks - peak)))
 
 
 @triton.jit

@@ -5,18 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moot.kernels.cuda.groups import (
-    GROUP,
-    GROUPS_A_PROGRAM,
-    from_ordinal,
-    group_count,
-    list_groups,
-    ordinal,
-    peaks_and_masses,
-    read_listed,
-)
+from moot.kernels.cuda.groups import GROUP, Scratch, list_groups, read_listed, read_summary, summarize
+from moot.kernels.cuda.ordinals import from_ordinal, ordinal
 from moot.kernels.records import Scores
 
+_PLANES = tl.constexpr(2)
 _USED_UP = tl.constexpr(-0x80000000)  # Below the ordinal of every float.
 _MOST_PICKED = 128  # Tokens are picked one at a time; for more, a sort is quicker.
 _ROWS_A_SORT = 16  # A sort takes many times the memory of its rows.
@@ -27,13 +20,8 @@ _GROUPS_A_READ = 32
 def _weigh(
     logits: tl.tensor, summaries: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOGETHER: tl.constexpr
 ) -> None:
-    index, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
-    tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    peaks, masses = peaks_and_masses(
-        tl.load(logits + index * SIZE + tokens, tokens < SIZE, other=-float("inf"))
-    )
-    tl.store(summaries + index * 2 * GROUPS + groups, peaks)
-    tl.store(summaries + (index * 2 + 1) * GROUPS + groups, masses)
+    index = tl.program_id(0).to(tl.int64)
+    summarize(logits + index * SIZE, 1.0, summaries + index * _PLANES * GROUPS, SIZE, GROUPS, TOGETHER)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -44,10 +32,8 @@ def _score(
 ) -> None:  # fmt: skip
     index, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
     row, listed, real = logits + index * SIZE, lists + index * GROUPS, groups * GROUP < SIZE
-    peaks = tl.load(summaries + index * 2 * GROUPS + groups, real, other=-float("inf"))
-    masses = tl.load(summaries + (index * 2 + 1) * GROUPS + groups, real, other=0.0)
-    peak = tl.max(peaks)
-    log_mass = tl.log(tl.sum(masses * tl.exp(peaks - peak)))
+    peaks, peak, mass = read_summary(summaries + index * _PLANES * GROUPS, SIZE, GROUPS)
+    log_mass = tl.log(mass)
     chosen = tl.load(row + tl.maximum(tl.load(tokens + index), 0))
     tl.store(logprobs + index, chosen - peak - log_mass)
 
@@ -74,26 +60,24 @@ def _score(
 
 
 def score(logits: Tensor, tokens: Tensor, count: int) -> Scores[Tensor]:
-    rows, size = logits.shape
-    groups = group_count(size)
-    together = min(groups, GROUPS_A_PROGRAM)
-    summaries, lists = logits.new_empty(rows, 2, groups), logits.new_empty(rows, groups, dtype=torch.int32)
-    scores = Scores(
-        logits.new_empty(rows),
-        lists.new_empty(rows),
-        lists.new_empty(rows, count),
-        logits.new_empty(rows, count),
-    )
-    _weigh[(rows, triton.cdiv(size, together * GROUP.value))](
-        logits, summaries, size, groups, together, enable_fp_fusion=True
-    )
+    (rows, size), picked = logits.shape, count if count <= _MOST_PICKED else 0
+    summaries, lists, groups, together, grid = Scratch.of(logits, _PLANES.value)
+    logprobs, ranks = logits.new_empty(rows), lists.new_empty(rows)
+    top = lists.new_empty(rows, picked), logits.new_empty(rows, picked)
+    _weigh[grid](logits, summaries, size, groups, together, enable_fp_fusion=True)
     _score[(rows,)](
-        logits, tokens, summaries, lists, count if count <= _MOST_PICKED else 0, *scores,
+        logits, tokens, summaries, lists, picked, logprobs, ranks, *top,
         size, groups, min(groups, _GROUPS_A_READ), num_warps=8, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
-    if count > _MOST_PICKED:
-        for start in range(0, rows, _ROWS_A_SORT):
-            some = slice(start, start + _ROWS_A_SORT)
-            top = logits[some].sort(dim=-1, descending=True, stable=True).indices[:, :count]
-            scores.top_ids[some], scores.top_logprobs[some] = top, logits[some].log_softmax(-1).gather(1, top)
-    return scores
+    return Scores(logprobs, ranks, *(top if picked == count else _sorted_top(logits, count)))
+
+
+def _sorted_top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Gathered on the host: they can be twice the logits' size, and the device keeps no room for that."""
+    ids = torch.empty(len(logits), count, dtype=torch.int32, device="cpu")
+    logprobs = torch.empty_like(ids, dtype=torch.float32)
+    for start in range(0, len(logits), _ROWS_A_SORT):
+        some = slice(start, start + _ROWS_A_SORT)
+        top = logits[some].sort(dim=-1, descending=True, stable=True).indices[:, :count]
+        ids[some], logprobs[some] = top, logits[some].log_softmax(-1).gather(1, top)
+    return ids, logprobs
