@@ -1,10 +1,32 @@
 import pytest
+import torch
 from hypothesis import settings
 
+from moot.engine import devices
 from tests.tiny_models import write_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: a test of the engine's suite that a GPU does not repeat")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _a_gpu_only_when_named():
+    """Most tests expect the CPU's exact results, so `device="auto"` finds no GPU, nor do child processes."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    torch.cuda.init()  # This process reads CUDA_VISIBLE_DEVICES now, and never again.
+    choose = devices.cuda_index
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(
+            devices, "cuda_index", lambda options: None if options.device == "auto" else choose(options)
+        )
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,44 @@
 """Drive an engine a step at a time, on the test's own thread."""
 
 from itertools import count
+from typing import NamedTuple
 
 from moot import SamplingParams
 from moot.core.engine_options import EngineOptions
 from moot.core.request import Request
 from moot.engine.loader import load_engine
+from tests.tolerance import assert_close
 
 _ids = count()
 
 
+class Device(NamedTuple):
+    options: dict
+    exact: bool
+    """Whether results are bit-identical in any batch."""
+
+    def assert_same(self, got, wanted):
+        """Of two lists of requests' outputs."""
+        if self.exact:
+            assert _contents(got) == _contents(wanted)
+        else:
+            assert_close(got, wanted)
+
+
+def _contents(outputs):
+    return [(output.prompt_logprobs, output.outputs) for output in outputs]
+
+
+DEVICES = {
+    "cpu": Device({"device": "cpu"}, True),
+    "cuda": Device({"device": "cuda", "dtype": "float16"}, False),
+}
+DEVICE = DEVICES["cpu"]
+"""Only the `device` fixture of tests/engine changes it."""
+
+
 def open_engine(model, **options):
-    """On the CPU, whose results are bit-identical in any batch."""
-    defaults = {"device": "cpu", "threads": 1, "kv_cache_tokens": 8192}
+    defaults = DEVICE.options | {"threads": 1, "kv_cache_tokens": 8192}
     return load_engine(model, EngineOptions.from_keywords(**defaults | options))
 
 

@@ -12,7 +12,7 @@ PROMPT = list(range(20, 60))
 
 
 @pytest.fixture(scope="module")
-def plain(tiny_model):
+def plain(tiny_model, device):
     return open_engine(tiny_model)
 
 
@@ -27,12 +27,12 @@ def plain(tiny_model):
         {"temperature": 0.1, "structured_outputs": StructuredOutputsParams(regex="([a-c]{6} answer ){30}")},
     ],
 )
-def test_drafts_are_accepted_and_change_nothing(tiny_model, plain, settings):
+def test_drafts_are_accepted_and_change_nothing(tiny_model, device, plain, settings):
     drafting, each = (
         open_engine(tiny_model, max_draft_len=4),
         request(PROMPT, seed=3, max_tokens=150, **settings),
     )
-    assert run(drafting, each)[0].outputs == run(plain, each)[0].outputs
+    device.assert_same(run(drafting, each), run(plain, each))
     stats = drafting.stats()
     assert 0 < stats.accepted_draft_tokens <= stats.draft_tokens
 
@@ -45,12 +45,14 @@ def test_a_step_yields_at_most_its_draft_and_one_token(tiny_model):
     assert max(after - before for before, after in pairwise(totals)) == 3
 
 
+@pytest.mark.cpu_only  # On a GPU, far more rows are free.
 def test_a_large_batch_gets_no_drafts(tiny_model):
     engine = open_engine(tiny_model, max_draft_len=4)
     run(engine, request(PROMPT, n=32, temperature=0.05, max_tokens=40, ignore_eos=True))
     assert engine.stats().draft_tokens == 0
 
 
+@pytest.mark.cpu_only
 def test_drafts_dwindle_when_they_are_wrong(tiny_model):
     engine = open_engine(tiny_model, max_draft_len=4)
     for seed in (0, 1):
@@ -59,7 +61,7 @@ def test_drafts_dwindle_when_they_are_wrong(tiny_model):
     assert engine.stats().draft_tokens - before < 100
 
 
-def test_a_sample_that_fails_leaves_no_wrong_draft_in_the_cache(tiny_model, plain, monkeypatch):
+def test_a_sample_that_fails_leaves_no_wrong_draft_in_the_cache(tiny_model, device, plain, monkeypatch):
     def fail_on_the_second_token(completion):
         if len(completion.tokens) == len(PROMPT) + 2:
             raise GenerationError("the grammar gave up")
@@ -70,7 +72,7 @@ def test_a_sample_that_fails_leaves_no_wrong_draft_in_the_cache(tiny_model, plai
         patch.setattr(Completion, "fast_forward", fail_on_the_second_token)
         assert run(engine, request(PROMPT, allowed_token_ids=[7]))[0].error
     later = request([*PROMPT, 7, 7, 9], seed=0, max_tokens=1, logprobs=0)
-    assert run(engine, later)[0].outputs == run(plain, later)[0].outputs
+    device.assert_same(run(engine, later), run(plain, later))
 
 
 def test_the_longest_phrase_decides():

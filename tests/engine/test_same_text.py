@@ -1,4 +1,4 @@
-"""A seeded request gives the same bits whatever the engine does around it."""
+"""A seeded request gives the same bits (on a GPU, nearly) whatever the engine does around it."""
 
 import functools
 import random
@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from moot import StructuredOutputsParams
 from tests.engines import open_engine, request, run
+from tests.tolerance import assert_seldom_part
 
 SETTINGS = [
     {},
@@ -34,7 +35,6 @@ ENGINES = {
         "max_batch_size": 3,
     },
 }
-engine_for = functools.cache(open_engine)
 
 
 def crowd(seed):
@@ -50,29 +50,30 @@ def crowd(seed):
     ]
 
 
-def contents(outputs):
-    return [(output.prompt_logprobs, output.outputs) for output in outputs]
+@pytest.fixture(scope="module")
+def engine_for(device):
+    return functools.cache(open_engine)
 
 
 @pytest.fixture(scope="module")
-def alone(tiny_model):
+def alone(tiny_model, device):
     engine = open_engine(tiny_model, kv_cache_type="continuous", max_batch_size=1)
-    return functools.cache(lambda seed: contents(run(engine, each)[0] for each in crowd(seed)))
+    return functools.cache(lambda seed: [run(engine, each)[0] for each in crowd(seed)])
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["in step", "a step ahead"])
 @pytest.mark.parametrize("options", ENGINES.values(), ids=ENGINES)
 @settings(max_examples=8)
 @given(seed=st.integers(0, 11))
-def test_alone_and_together(tiny_model, alone, options, overlap, seed):
+def test_alone_and_together(tiny_model, device, engine_for, alone, options, overlap, seed):
     engine = engine_for(tiny_model, **options)
     engine.overlap = overlap and "max_draft_len" not in options
-    assert contents(run(engine, *crowd(seed))) == alone(seed)
+    device.assert_same(run(engine, *crowd(seed)), alone(seed))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("seed", range(6))
-def test_preempted_at_random(tiny_model, alone, overlap, seed):
+def test_preempted_at_random(tiny_model, device, engine_for, alone, overlap, seed):
     engine, rng = engine_for(tiny_model, max_num_tokens=50), random.Random(seed)
     engine.overlap, before = overlap, engine.stats().preemptions
     schedule = engine.scheduler.schedule
@@ -91,37 +92,43 @@ def test_preempted_at_random(tiny_model, alone, overlap, seed):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine.scheduler, "schedule", schedule_and_preempt)
-        assert contents(run(engine, *crowd(seed))) == alone(seed)
+        device.assert_same(run(engine, *crowd(seed)), alone(seed))
     assert engine.stats().preemptions > before
 
 
-def test_a_small_cache_really_preempts(tiny_model):
+def test_a_small_cache_really_preempts(tiny_model, device):
     requests = [request([3 + i] * 20, seed=i, max_tokens=200, ignore_eos=True) for i in range(4)]
     small = open_engine(tiny_model, kv_cache_tokens=448)
-    assert contents(run(small, *requests)) == contents(run(open_engine(tiny_model), *requests))
+    device.assert_same(run(small, *requests), run(open_engine(tiny_model), *requests))
     assert small.stats().preemptions > 0
 
 
 @pytest.mark.parametrize("extra", [s for s in SETTINGS if "n" not in s])
-def test_a_resumed_sample_goes_on_as_if_never_paused(tiny_model, extra):
+def test_a_resumed_sample_goes_on_as_if_never_paused(tiny_model, device, engine_for, extra):
     engine, prompt, extra = (
         engine_for(tiny_model),
         list(range(10, 80)),
         extra | {"seed": 5, "ignore_eos": True},
     )
     whole = run(engine, request(prompt, max_tokens=40, **extra))[0].outputs[0]
+    pairs = []
     for pause in (1, 7, len(whole.token_ids) - 1):
         resumed = run(engine, request(prompt, whole.token_ids[:pause], max_tokens=40, **extra))[0].outputs[0]
-        assert (resumed.token_ids, resumed.text) == (whole.token_ids, whole.text)
+        pairs.append((resumed, whole))
+    if device.exact:
+        assert all((got.token_ids, got.text) == (wanted.token_ids, wanted.text) for got, wanted in pairs)
+    else:
+        assert_seldom_part(pairs)
 
 
-def test_int8_is_the_same_in_any_batch(tiny_model):
+@pytest.mark.cpu_only
+def test_int8_is_the_same_in_any_batch(tiny_model, device):
     engine = open_engine(tiny_model, quantization="int8", max_num_tokens=33)
-    together = contents(run(engine, *crowd(1)))
+    together = run(engine, *crowd(1))
     lonely = open_engine(tiny_model, quantization="int8", kv_cache_type="continuous", max_batch_size=1)
-    assert together == contents(run(lonely, *crowd(1)))
+    device.assert_same(together, run(lonely, *crowd(1)))
 
 
-def test_neighbouring_seeds_share_no_samples(tiny_model):
+def test_neighbouring_seeds_share_no_samples(tiny_model, engine_for):
     outputs = run(engine_for(tiny_model), *(request([9], n=4, seed=s, ignore_eos=True) for s in (7, 8)))
     assert len({tuple(sample.token_ids) for output in outputs for sample in output.outputs}) == 8

@@ -114,6 +114,7 @@ def drain(outputs):
     return received
 
 
+@pytest.mark.cpu_only  # It needs a cached prompt to give the same bits.
 def test_deltas_add_up_to_the_whole(client):
     outputs, settings = queue.Queue(), {"n": 3, "seed": 1, "max_tokens": 30, "logprobs": 0}
     client.submit([request(PROMPT, **settings)], outputs.put)
