@@ -5,18 +5,18 @@ import random
 import pytest
 import torch
 
-from moot import StructuredOutputsParams
+from moot import LLM, SamplingParams, StructuredOutputsParams
 from moot.engine import loader
 from moot.kernels.cuda.backend import CudaBackend
 from moot.kernels.reference.backend import ReferenceBackend
 from tests.engine.test_same_text import ENGINES
 from tests.engines import open_engine, request, run
 from tests.sampling.processors import ByRow
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import SMOL, write_tiny_model
+from tests.tolerance import LOGPROB_TOLERANCES
 
 pytestmark = pytest.mark.triton
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow for the interpreter")
-LOGPROB_TOLERANCES = {"float16": 0.03, "bfloat16": 0.25}
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +112,12 @@ def test_drafts_change_no_token(make_gpu, engine_on, small_model):
     assert texts(run(engine, asked)) == [[[7] * 6]] and engine.stats().accepted_draft_tokens
 
 
+def test_an_engine_made_in_inference_mode_runs_outside_it(make_gpu, engine_on, small_model):
+    with torch.inference_mode():
+        engine = engine_on(CudaBackend(make_gpu(), "float16"), small_model, max_batch_size=1)
+    assert texts(run(engine, request([9], max_tokens=1, allowed_token_ids=[7]))) == [[[7]]]
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", LOGPROB_TOLERANCES)
 @pytest.mark.parametrize("options", ENGINES.values(), ids=ENGINES)
@@ -124,3 +130,25 @@ def test_a_crowd_under_every_schedule(make_gpu, engine_on, tiny_model, options, 
     ]
     outputs = run(engine_on(CudaBackend(make_gpu(), dtype), tiny_model, **options), *requests)
     assert_scored_as_reference(engine_on(ReferenceBackend(), tiny_model), outputs, dtype)
+
+
+@needs_gpu
+def test_the_largest_step_fits_beside_a_cache_sized_from_free_memory():
+    crowd = SamplingParams(n=600, max_tokens=3, logprobs=5, frequency_penalty=0.1, ignore_eos=True)
+    with LLM(SMOL, device="cuda") as llm:
+        (long,) = llm.generate([[9] * 8000], SamplingParams(max_tokens=1, prompt_logprobs=1))
+        (wide,) = llm.generate(["Hello"], crowd)
+        (greedy,) = llm.generate(["The capital of France is"], SamplingParams(temperature=0, max_tokens=8))
+    assert len(long.prompt_logprobs) == 8000
+    assert [len(sample.token_ids) for sample in wide.outputs] == [3] * 600
+    assert "Paris" in greedy.outputs[0].text
+
+
+@needs_gpu
+def test_graphs_outlive_another_engine(make_gpu, engine_on, tiny_model):
+    kept, closed = (engine_on(CudaBackend(make_gpu(), "float16"), tiny_model) for _ in range(2))
+    asked = request([9], seed=0, max_tokens=20, ignore_eos=True)
+    before = texts(run(closed, asked))
+    closed.runner.ops.close()
+    torch.cuda.empty_cache()
+    assert texts(run(kept, asked)) == before

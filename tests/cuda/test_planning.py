@@ -1,6 +1,7 @@
 """What the host decides: attention's items, buckets, memory and the choice of device."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -93,7 +94,7 @@ def test_the_cache_gets_its_share_of_what_was_free():
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr("triton.runtime.driver", mock.Mock())
     answers = {"is_available": True, "device_count": 2, "current_device": 0, "get_device_name": "Tesla T4"}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
@@ -134,11 +135,13 @@ def test_an_old_gpu_is_passed_over_with_a_warning(two_gpus, monkeypatch):
         assert cuda_index(EngineOptions()) is None
 
 
-def test_a_missing_compiler_is_named(two_gpus, monkeypatch):
-    monkeypatch.delenv("CC")
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(InputError, match="C compiler"):
+def test_a_triton_that_cannot_start_is_named(two_gpus, monkeypatch):
+    failure = mock.Mock(side_effect=RuntimeError("gcc returned 1"))
+    monkeypatch.setattr("triton.runtime.driver.active.get_current_target", failure)
+    with pytest.raises(InputError, match=r"C compiler.*headers.*gcc returned 1"):
         cuda_index(EngineOptions(device="cuda"))
+    with pytest.warns(UserWarning, match="running on the CPU"):
+        assert cuda_index(EngineOptions()) is None
 
 
 def test_without_a_gpu(monkeypatch):

@@ -1,14 +1,11 @@
 """Choose a back end."""
 
-import importlib.util
-import os
-import shutil
 import warnings
 
 import torch
 
 from moot.core.engine_options import EngineOptions
-from moot.core.errors import InputError
+from moot.core.errors import InputError, describe
 from moot.core.progress import Progress
 from moot.kernels.backend import Backend
 
@@ -62,8 +59,13 @@ def _obstacle(index: int) -> str | None:
     if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
         name, (major, minor) = torch.cuda.get_device_name(index), capability
         return f"the {name} has compute capability {major}.{minor}, and Moot needs 8.0 (Ampere) or newer"
-    if importlib.util.find_spec("triton") is None:
-        return "the CUDA kernels need Triton, which is not installed"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler: install gcc or clang, or set CC"
+    try:
+        from triton.runtime import driver
+    except ImportError as error:
+        return f"the CUDA kernels need Triton: {describe(error)}"
+    try:
+        driver.active.get_current_target()  # The first use builds Triton's launcher.
+    except Exception as error:
+        needs = "a C compiler (gcc, clang or CC), Python's headers (python3-dev) and libcuda"
+        return f"Triton cannot start; it needs {needs}: {describe(error)}"
     return None

@@ -1,4 +1,4 @@
-"""The CUDA back end. No call waits for the device, except the function that `fetch` returns."""
+"""The CUDA back end. Only a recording, a sort and the function that `fetch` returns wait for the device."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -11,7 +11,7 @@ from torch import Tensor
 from moot.kernels.backend import Backend, Result
 from moot.kernels.cuda import attention, draw, edits, rowwise, score
 from moot.kernels.cuda.attention_plan import PAGE_SIZE
-from moot.kernels.cuda.batches import MOST_GRAPH_ROWS, Batcher, CudaBatch
+from moot.kernels.cuda.batches import MOST_GRAPH_ROWS, Batcher, CudaBatch, lasting
 from moot.kernels.cuda.gpu import Gpu
 from moot.kernels.cuda.staging import StagedTable, Staging
 from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
@@ -80,7 +80,8 @@ class CudaBackend(Backend):
     def replay(self, key: Hashable, launch: Callable[[], Result]) -> Result:
         if key in self._graphs:
             return self._graphs[key]()
-        result, self._graphs[key] = self._gpu.record(launch)
+        with torch.inference_mode(False):  # A capture makes lasting tensors too, for the random generator.
+            result, self._graphs[key] = self._gpu.record(launch)
         return result
 
     def fetch(self, result: Tensor) -> Callable[[], np.ndarray]:
@@ -101,9 +102,7 @@ class CudaBackend(Backend):
         if rows > MOST_GRAPH_ROWS:
             return torch.empty(rows, *width, dtype=dtype, device=self.device)
         if (dtype, width) not in self._results:
-            self._results[dtype, width] = torch.empty(
-                MOST_GRAPH_ROWS, *width, dtype=dtype, device=self.device
-            )
+            self._results[dtype, width] = lasting(MOST_GRAPH_ROWS, *width, dtype=dtype, device=self.device)
         return self._results[dtype, width][:rows]
 
     def embed(self, embedding: Linear, batch: Batch) -> Tensor:

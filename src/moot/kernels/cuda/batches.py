@@ -40,13 +40,19 @@ class CudaBatch(Batch):
     work: Work
 
 
+@torch.inference_mode(False)
+def lasting(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that later steps write to. One made in the loading thread's inference mode would refuse."""
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 class _Buffer:
     """Int32 sections, the same on both sides. Each starts on 16 bytes, or Triton would compile again."""
 
     def __init__(self, sizes: list[int], device: torch.device) -> None:
         *starts, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         self.host = np.zeros(total, np.int32)
-        self.device = torch.empty(total, dtype=torch.int32, device=device)
+        self.device = lasting(total, dtype=torch.int32, device=device)
         spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         self.host_sections = [self.host[span] for span in spans]
         self.sections = [self.device[span] for span in spans]
