@@ -202,3 +202,9 @@ def test_a_file_without_a_usable_question_names_the_cause(tmp_path):
     (tmp_path / "columns.json").write_text('{"question": {"0": "1 + 1"}}')
     with pytest.raises(InputError, match="line 1: the question is not text"):
         list(QuestionFile(tmp_path / "columns.json"))
+
+
+def test_a_gold_answer_of_many_wordless_lines_is_read_in_one_pass(read):
+    rules = "x" + "-\n" * 200_000 + "y"
+    rows = [{"q": "a", "answer": rules}, {"q": "b", "answer": "Work.\n\n---\n**Final answer**: 7"}]
+    assert read("q.json", json.dumps(rows)) == [("a", rules), ("b", "7")]

@@ -23,7 +23,7 @@ ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "uid")
 
 _ROWS_TO_FIND_THE_COLUMN = 50
 _STATES_ITS_ANSWER = re.compile(
-    r"\\boxed|\\fbox|(?i:\bthe (?:final )?answer is\b|^\W*(?:final )?answer\W*:)", re.M
+    r"\\boxed|\\fbox|(?i:\bthe (?:final )?answer is\b|^[^\w\n]*+(?:final )?answer[^\w:]*+:)", re.M
 )
 _COMMA_DECIMAL = re.compile(r"[-−+]?[$€£]? ?(?:[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+|\d+)(?:,\d+)? ?[%$€£]?")
 _DECIMAL_OR_THOUSANDS = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}\D*")
