@@ -13,11 +13,11 @@ import math
 import numpy as np
 
 from moot.kernels.cpu.host import FLOAT_ROWS, LANES
-from moot.kernels.cpu.linear import STREAM_AHEAD
 from moot.kernels.cpu.native import Floats, Ints, Shorts, call_with, inlined
 from moot.kernels.cpu.vectors import (
     LOG2_E,
     MINUS_INFINITY,
+    bits_of,
     copy_scaled,
     exp2,
     fill,
@@ -33,6 +33,8 @@ from moot.kernels.cpu.vectors import (
 )
 
 PAGE_SIZE = 64
+_SLACK = 16.0
+"""Scores may pass a query's peak by this many doublings before its sums are rescaled: f32 has the range."""
 
 
 def scratch_floats(queries: int, padded_dim: int) -> int:
@@ -51,8 +53,9 @@ def _soften(
     peaks = load(scores)
     for i in range(LANES, PAGE_SIZE, LANES):
         peaks = maximum(load(scores + i), peaks)
-    highest, sums = largest(peaks), load(mass)
-    if highest > peak[0]:
+    sums = load(mass)
+    if bits_of(peaks > peak[0] + np.float32(_SLACK)):
+        highest = largest(peaks)
         shrink = lane(exp2(splat(peak[0] - highest)), 0)
         peak[0], sums = highest, sums * shrink
         for i in range(0, width, LANES):
@@ -103,7 +106,7 @@ def attend(
     masses = sums + count * group * padded_dim
     peaks = masses + count * group * LANES
     fill(sums, count * group * (padded_dim + LANES), 0.0)
-    last = 0
+    last, head_shorts = 0, (head_dim + padded_dim) * PAGE_SIZE
     for query in range(count * group):
         source = q + (((first_row + query // group) * kv_heads + head) * group + query % group) * head_dim
         copy_scaled(source, queries + query * padded_dim, head_dim, LOG2_E / math.sqrt(head_dim))
@@ -123,8 +126,14 @@ def attend(
             ):
                 seen, end_row = max(seen, positions[end_row]), end_row + 1
             filled = min(PAGE_SIZE, seen + 1 - base)
-            keys = pages + (page * kv_heads + head) * (head_dim + padded_dim) * PAGE_SIZE
+            keys = pages + (page * kv_heads + head) * head_shorts
             values = keys + head_dim * PAGE_SIZE
+            # The page that comes next is fetched while this one is multiplied.
+            later = end_row % count
+            following = _page_seen(
+                page_tables + slots[later] * max_pages, positions[later], window, index + (later == 0)
+            )
+            ahead = 0 if following < 0 else 2 * (following - page) * kv_heads * head_shorts
             together = (end_row - row) * group
             tiles = (together + FLOAT_ROWS - 1) // FLOAT_ROWS
             end, owner, member = row * group, row, 0
@@ -133,7 +142,7 @@ def attend(
                 panels = (filled + 2 * LANES - 1) // (2 * LANES) * 2
                 call_with(tile, (
                     end - start, queries + start * padded_dim, 4 * padded_dim, panels, keys,
-                    2 * LANES * head_dim, head_dim, scores, 4 * PAGE_SIZE, 0, STREAM_AHEAD, 2 * LANES,
+                    2 * LANES * head_dim, head_dim, scores, 4 * PAGE_SIZE, 0, ahead, 2 * LANES,
                 ))  # fmt: skip
                 for query in range(start, end):
                     visible = positions[owner] + 1 - base
@@ -146,7 +155,7 @@ def attend(
                         owner, member = owner + 1, 0
                 call_with(tile, (
                     end - start, scores, 4 * PAGE_SIZE, padded_dim // LANES, values, 2 * LANES * PAGE_SIZE,
-                    filled, sums + start * padded_dim, 4 * padded_dim, 1, STREAM_AHEAD, 2 * LANES,
+                    filled, sums + start * padded_dim, 4 * padded_dim, 1, ahead, 2 * LANES,
                 ))  # fmt: skip
 
     for query in range(count * group):

@@ -12,7 +12,7 @@ from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Result
 from moot.kernels.cpu import attention, linear, rowwise, sampler, selection
 from moot.kernels.cpu.compiler import compiled
-from moot.kernels.cpu.host import LANES, usable_cores
+from moot.kernels.cpu.host import LANES, tile_panels, usable_cores
 from moot.kernels.cpu.memory import Arena, aligned
 from moot.kernels.cpu.packing import PackedMatrix, pack, padded_depth
 from moot.kernels.cpu.plans import TilePlan, candidates
@@ -23,6 +23,9 @@ from moot.kernels.table import Table
 
 _RECORDED_SHAPES = 128
 _QUERIES_TOGETHER = 96
+_STREAMED_PAIRS = 4
+_STREAM_AHEAD = {1: 4096, 2: 2048, 4: 512}
+"""Bytes to prefetch ahead of weights that are used once, by how many panels are read side by side."""
 _STEP_BYTES = {"bfloat16": 32, "float16": 32, "float32": 64, "int8": 33}
 
 
@@ -159,12 +162,16 @@ class CpuBackend(Backend):
         most = max(48, block_bytes // stride)
         blocks = max(1, -(-rows // most))
         block_rows = max(1, -(-rows // (blocks * tallest))) * tallest
+        slices, ahead, threads = pairs, 0, self._pool.threads
+        if 0 < rows <= tallest:  # Memory is the limit, and delivers long runs fastest.
+            slices = min(pairs, threads * -(-pairs // (threads * _STREAMED_PAIRS)))
+            ahead = _STREAM_AHEAD[tile_panels(matrix.precision)[rows - 1]]
         tile = compiled(TILES[matrix.precision]).address
         self._launch(
-            linear.linear, -(-rows // block_rows) * pairs, tile, tallest,
-            x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs, depth,
+            linear.linear, -(-rows // block_rows) * slices, tile, tallest,
+            x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs, slices, ahead, depth,
             _STEP_BYTES[matrix.precision], matrix.bias, matrix.gated, out, matrix.outputs,
-            scratch_floats=tallest * 2 * LANES,
+            scratch_floats=tallest * 2 * _STREAMED_PAIRS * LANES,
         )  # fmt: skip
         return out
 

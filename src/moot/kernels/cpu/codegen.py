@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import llvmlite.binding
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -45,20 +46,31 @@ def prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
+def assembly(b: ir.IRBuilder, result: ir.Type, code: str, constraints: str, *args: ir.Value) -> ir.Value:
+    llvmlite.binding.initialize_native_asmparser()
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return b.asm(kind, code, constraints, args, side_effect=True)
+
+
+def fence(b: ir.IRBuilder) -> None:
+    """No load crosses it, so LLVM cannot keep values in registers that a tile needs for its sums."""
+    assembly(b, ir.VoidType(), "", "~{memory}")
+
+
 @contextmanager
-def rolled_loop(b: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """A loop, run at least once, that LLVM leaves rolled: unrolling a full tile spills its sums."""
+def rolled_loop(b: ir.IRBuilder, start: ir.Value, stop: ir.Value) -> Iterator[ir.Value]:
+    """A loop that LLVM leaves rolled: when it unrolls a full tile, it spills the sums."""
     before, body, after = b.block, b.append_basic_block("loop"), b.append_basic_block("loop.end")
-    b.branch(body)
+    b.cbranch(b.icmp_signed("<", start, stop), body, after)
     b.position_at_end(body)
     index = b.phi(I64)
-    index.add_incoming(I64(0), before)
+    index.add_incoming(start, before)
     yield index
     following = b.add(index, I64(1))
     index.add_incoming(following, b.block)
     hints = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
     hints.operands = hints, b.module.add_metadata(["llvm.loop.unroll.disable"])  # A loop's id lists itself.
-    b.cbranch(b.icmp_signed("!=", following, count), body, after).set_metadata("llvm.loop", hints)
+    b.cbranch(b.icmp_signed("!=", following, stop), body, after).set_metadata("llvm.loop", hints)
     b.position_at_end(after)
 
 

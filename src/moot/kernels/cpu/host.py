@@ -25,17 +25,25 @@ HAS_HALF = IS_ARM or "f16c" in FEATURES
 LANES = 16
 """The width of a vector in the kernels and of a weight panel. LLVM splits it into the host's registers."""
 
-# The tallest tiles whose sums stay in registers, and the tallest that takes two panels at once.
+# For tiles of 1, 2, 3... rows: how many panels they take at once, with their sums still in registers.
+# Low tiles wait for memory, which delivers several streams faster than one.
+FLOAT_PANELS: tuple[int, ...]
+INT8_PANELS: tuple[int, ...]
 if "avx512f" in FEATURES:
-    FLOAT_ROWS, PAIRED_ROWS, INT8_ROWS = 12, 12, 8
+    FLOAT_PANELS, INT8_PANELS = (4,) * 3 + (2,) * 9, (4, 2, 2) + (1,) * 5
 elif HAS_AVX2:
-    FLOAT_ROWS, PAIRED_ROWS, INT8_ROWS = 6, 0, 6
+    FLOAT_PANELS = INT8_PANELS = 4, 2, 2, 1, 1, 1
 elif IS_ARM:
-    FLOAT_ROWS, PAIRED_ROWS, INT8_ROWS = 5, 2, 4
+    FLOAT_PANELS, INT8_PANELS = (4, 2, 1, 1, 1), (2, 1, 1, 1)
 else:
-    FLOAT_ROWS, PAIRED_ROWS, INT8_ROWS = 2, 1, 2
+    FLOAT_PANELS, INT8_PANELS = (2, 1), (1, 1)
+FLOAT_ROWS = len(FLOAT_PANELS)
 
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+
+def tile_panels(precision: str) -> tuple[int, ...]:
+    return INT8_PANELS if precision == "int8" else FLOAT_PANELS
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -20,9 +20,6 @@ from moot.kernels.cpu.vectors import (
     total,
 )
 
-STREAM_AHEAD = 4096
-"""How many bytes ahead to prefetch weights that are used once."""
-
 
 @inlined
 def _silu(x: Vector) -> Vector:
@@ -42,6 +39,8 @@ def linear(
     w: Bytes,
     panel_bytes: int,
     pairs: int,
+    slices: int,
+    stream_ahead: int,
     depth: int,
     step_bytes: int,
     bias: Floats,
@@ -49,35 +48,36 @@ def linear(
     out: Floats,
     outputs: int,
 ) -> None:
-    """An item is one pair of panels times one block of rows, which is sized to stay in the L2 cache."""
-    pair, first = item % pairs, item // pairs * block_rows
-    count = min(block_rows, rows - first)
+    """An item is a slice of the pairs of panels times a block of rows, which is sized to stay in the L2 cache."""
+    part, first = item % slices, item // slices * block_rows
+    pair, count = pairs * part // slices, min(block_rows, rows - first)
+    width = 2 * (pairs * (part + 1) // slices - pair)
     tiles = (count + tallest - 1) // tallest
     panels = w + pair * 2 * panel_bytes
     for index in range(tiles):
         start, end = first + count * index // tiles, first + count * (index + 1) // tiles
         if tiles == 1:
-            ahead, step = STREAM_AHEAD, step_bytes
-        else:  # Each tile fetches its share of the next pair, so memory works while the arithmetic does.
-            ahead, step = 2 * panel_bytes + panel_bytes * index // tiles, (step_bytes + tiles - 1) // tiles
-        source = x + start * x_stride
-        call_with(
-            tile,
-            (end - start, source, x_stride, 2, panels, panel_bytes, depth, sums, 8 * LANES, 0, ahead, step),
-        )
+            ahead, step = stream_ahead, step_bytes
+        else:  # Each tile fetches its share of the next item, so memory works while the arithmetic does.
+            ahead, step = width * panel_bytes + panel_bytes * index // tiles, (step_bytes + tiles - 1) // tiles
+        call_with(tile, (
+            end - start, x + start * x_stride, x_stride, width, panels, panel_bytes, depth,
+            sums, 4 * LANES * width, 0, ahead, step,
+        ))  # fmt: skip
         for row in range(start, end):
-            low, high = load(sums + (row - start) * 2 * LANES), load(sums + ((row - start) * 2 + 1) * LANES)
-            if is_given(row_scales):
-                low, high = low * row_scales[row], high * row_scales[row]
-            if is_given(bias):
-                low, high = low + load(bias + pair * 2 * LANES), high + load(bias + (pair * 2 + 1) * LANES)
-            column = pair * LANES if gated else pair * 2 * LANES
-            target = out + (row * outputs + column)
-            if gated:
-                store_first(target, outputs - column, _silu(low) * high)
-            else:
-                store_first(target, outputs - column, low)
-                store_first(target + LANES, outputs - column - LANES, high)
+            for panel in range(0, width, 2):
+                source, column = sums + ((row - start) * width + panel) * LANES, (2 * pair + panel) * LANES
+                low, high = load(source), load(source + LANES)
+                if is_given(row_scales):
+                    low, high = low * row_scales[row], high * row_scales[row]
+                if is_given(bias):
+                    low, high = low + load(bias + column), high + load(bias + (column + LANES))
+                target = out + row * outputs
+                if gated:
+                    store_first(target + column // 2, outputs - column // 2, _silu(low) * high)
+                else:
+                    store_first(target + column, outputs - column, low)
+                    store_first(target + (column + LANES), outputs - column - LANES, high)
 
 
 def quantize_row(row: int, _: Bytes, x: Floats, width: int, out: Shorts, depth: int, scales: Floats) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moot.kernels.cpu.host import FLOAT_ROWS, INT8_ROWS
+from moot.kernels.cpu.host import tile_panels
 
 
 class TilePlan(NamedTuple):
@@ -14,6 +14,6 @@ class TilePlan(NamedTuple):
 
 def candidates(precision: str) -> list[TilePlan]:
     """The plans that this processor can run. The first is the default."""
-    tallest = INT8_ROWS if precision == "int8" else FLOAT_ROWS
+    tallest = len(tile_panels(precision))
     heights = [height for height in (tallest, tallest - 1, tallest - 2) if height > 0]
     return [TilePlan(height, kilobytes << 10) for height in heights for kilobytes in (256, 128, 1024)]

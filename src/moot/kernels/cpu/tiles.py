@@ -15,16 +15,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from moot.kernels.cpu import codegen
 from moot.kernels.cpu.codegen import F32, FLOATS, I8, I32, I64, SHORTS, at, broadcast, shuffle
-from moot.kernels.cpu.host import FLOAT_ROWS, HAS_AVX2, INT8_ROWS, LANES, PAIRED_ROWS
+from moot.kernels.cpu.host import FLOAT_PANELS, HAS_AVX2, INT8_PANELS, LANES
 from moot.kernels.cpu.native import Bytes, primitive
 
 GROUP = 64
@@ -32,6 +32,9 @@ GROUP = 64
 GROUP_BYTES = LANES * (GROUP + 2)
 """A panel's weights for one group, in pairs along the depth, and then their bf16 scales."""
 _HALF = LANES // 2
+_LINE = 64
+_FLOAT_STEPS, _INT8_STEPS = 4, 2
+"""In one turn of a tile's loop. More are no faster."""
 _BYTES = ir.VectorType(I8, LANES)
 
 
@@ -65,50 +68,64 @@ def _prefetch(b: ir.IRBuilder, o: _Operands, panel: ir.Value, step: ir.Value) ->
 def _float_sums(
     load: Callable[..., ir.Value], size: int, b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value]
 ) -> list[list[ir.Value]]:
-    sums = _zeros(b, FLOATS, rows, len(panels))
-    with cgutils.for_range(b, o.depth) as loop:
-        weights = [load(b, at(b, panel, b.mul(loop.index, I64(LANES * size)))) for panel in panels]
-        for panel in panels:
-            _prefetch(b, o, panel, loop.index)
-        for row in range(rows):
-            x = broadcast(b, _activation(b, o, row, loop.index, F32))
-            for weight, slot in zip(weights, sums[row], strict=True):
-                b.store(codegen.multiply_add(b, x, weight, b.load(slot)), slot)
+    sums, step_bytes = _zeros(b, FLOATS, rows, len(panels)), LANES * size
+
+    def add(steps: list[ir.Value]) -> None:
+        for index, step in enumerate(steps):
+            for column, panel in enumerate(panels):
+                if index * step_bytes % _LINE == 0:
+                    _prefetch(b, o, panel, step)
+                weights = load(b, at(b, panel, b.mul(step, I64(step_bytes))))
+                for row in range(rows):
+                    x, slot = broadcast(b, _activation(b, o, row, step, F32)), sums[row][column]
+                    b.store(codegen.multiply_add(b, x, weights, b.load(slot)), slot)
+                if rows > 2:
+                    codegen.fence(b)
+
+    whole = b.udiv(o.depth, I64(_FLOAT_STEPS))
+    with codegen.rolled_loop(b, I64(0), whole) as turn:
+        add([b.add(b.mul(turn, I64(_FLOAT_STEPS)), I64(i)) for i in range(_FLOAT_STEPS)])
+    with codegen.rolled_loop(b, b.mul(whole, I64(_FLOAT_STEPS)), o.depth) as step:
+        add([step])
     return sums
 
 
-def _add_pair_products(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, weights: ir.Value) -> ir.Value:
-    """Multiply 16 int16 lanes, and add each two neighbours to one of 8 int32 lanes."""
-    if not HAS_AVX2:
-        products = b.mul(b.sext(x, codegen.INTS), b.sext(weights, codegen.INTS))
-        even, odd = (shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1))
-        return b.add(sums, b.add(even, odd))
-    sums = b.add(sums, codegen.call(b, "llvm.x86.avx2.pmadd.wd", sums.type, x, weights))
-    # An empty instruction stops LLVM from regrouping the additions, for which it lacks the registers.
-    llvmlite.binding.initialize_native_asmparser()
-    return b.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0", [sums], side_effect=True)
+def _add_pair_products(b: ir.IRBuilder, slots: list[ir.Value], x: ir.Value, weights: list[ir.Value]) -> None:
+    """For each half of a panel: multiply 16 int16 lanes, and add each two neighbours to one of 8 int32 sums."""
+    sums = [b.load(slot) for slot in slots]
+    if HAS_AVX2:  # Spelled out, because LLVM regroups the additions and then runs out of registers.
+        results = ir.LiteralStructType([sums[0].type] * 2 + [SHORTS] * 2)
+        code = "vpmaddwd $7, $2, $3; vpmaddwd $8, $2, $2; vpaddd $2, $1, $1; vpaddd $3, $0, $0"
+        done = codegen.assembly(b, results, code, "=x,=x,=&x,=&x,0,1,2,x,x", *sums, x, *weights)
+        sums = [b.extract_value(done, half) for half in (0, 1)]
+    else:
+        for half, weight in enumerate(weights):
+            products = b.mul(b.sext(x, codegen.INTS), b.sext(weight, codegen.INTS))
+            even, odd = (shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1))
+            sums[half] = b.add(sums[half], b.add(even, odd))
+    for value, slot in zip(sums, slots, strict=True):
+        b.store(value, slot)
 
 
 def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value]) -> list[list[ir.Value]]:
-    halves = [(panel, half) for panel in panels for half in (0, 1)]
     floats = ir.VectorType(F32, _HALF)
-    sums = _zeros(b, floats, rows, len(halves))
+    sums = _zeros(b, floats, rows, 2 * len(panels))
     with cgutils.for_range(b, b.udiv(o.depth, I64(GROUP))) as group:
         start = b.mul(group.index, I64(GROUP_BYTES))
-        exact = _zeros(b, ir.VectorType(I32, _HALF), rows, len(halves))
-        with codegen.rolled_loop(b, I64(GROUP // 4)) as line:  # Two pairs fill a cache line.
-            pairs = [b.add(b.mul(line, I64(2)), I64(second)) for second in (0, 1)]
-            steps = [b.add(b.mul(group.index, I64(GROUP // 2)), pair) for pair in pairs]
-            for panel in panels:
-                _prefetch(b, o, panel, steps[0])
-            for pair, step in zip(pairs, steps, strict=True):
-                offset = b.add(start, b.mul(pair, I64(2 * LANES)))
-                pointers = [at(b, at(b, p, offset), half * LANES, _BYTES) for p, half in halves]
-                weights = [b.sext(b.load(pointer, align=1), SHORTS) for pointer in pointers]
+        exact = _zeros(b, ir.VectorType(I32, _HALF), rows, 2 * len(panels))
+        with codegen.rolled_loop(b, I64(0), I64(GROUP // 2 // _INT8_STEPS)) as turn:
+            for index, (column, panel) in product(range(_INT8_STEPS), enumerate(panels)):
+                pair = b.add(b.mul(turn, I64(_INT8_STEPS)), I64(index))
+                step = b.add(b.mul(group.index, I64(GROUP // 2)), pair)
+                if index * 2 * LANES % _LINE == 0:
+                    _prefetch(b, o, panel, step)
+                source = at(b, panel, b.add(start, b.mul(pair, I64(2 * LANES))))
+                weights = [b.sext(b.load(at(b, source, i, _BYTES), align=1), SHORTS) for i in (0, LANES)]
                 for row in range(rows):
                     x = b.bitcast(broadcast(b, _activation(b, o, row, step, I32), _HALF), SHORTS)
-                    for weight, slot in zip(weights, exact[row], strict=True):
-                        b.store(_add_pair_products(b, b.load(slot), x, weight), slot)
+                    _add_pair_products(b, exact[row][2 * column : 2 * column + 2], x, weights)
+                if rows > 2:
+                    codegen.fence(b)
         end = b.add(start, I64(GROUP * LANES))
         scales = [half for panel in panels for half in codegen.widen_bfloat16(b, at(b, panel, end))]
         for row in range(rows):
@@ -118,34 +135,41 @@ def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value])
 
 
 def _emit_tile(
-    b: ir.IRBuilder, o: _Operands, rows: int, together: int, emit_sums: Callable[..., Any]
-) -> None:
-    with cgutils.for_range_slice(b, I64(0), o.panels, I64(together)) as (first, _):
-        panels = [at(b, o.w, b.mul(b.add(first, I64(i)), o.w_stride)) for i in range(together)]
-        for row, slots in enumerate(emit_sums(b, o, rows, panels)):
-            start = at(b, o.out, b.add(b.mul(o.out_stride, I64(row)), b.mul(first, I64(4 * LANES))))
-            for column, slot in enumerate(slots):
+    b: ir.IRBuilder, o: _Operands, rows: int, start: ir.Value, together: int, emit_sums: Callable[..., Any]
+) -> ir.Value:
+    """Reads the panels from `start` on as `together` unbroken runs. Returns the first that is left over."""
+    run = b.udiv(b.sub(o.panels, start), I64(together))
+    with cgutils.for_range(b, run) as loop:
+        numbers = [b.add(b.add(start, loop.index), b.mul(run, I64(i))) for i in range(together)]
+        sums = emit_sums(b, o, rows, [at(b, o.w, b.mul(number, o.w_stride)) for number in numbers])
+        for row, slots in enumerate(sums):
+            line = at(b, o.out, b.mul(o.out_stride, I64(row)))
+            for index, slot in enumerate(slots):
                 value = b.load(slot)
-                target = at(b, start, 4 * value.type.count * column, value.type)
+                column, lane = divmod(index * value.type.count, LANES)
+                target = at(b, at(b, line, b.mul(numbers[column], I64(4 * LANES))), 4 * lane, value.type)
                 kept = b.fadd(value, b.load(target, align=4))
                 b.store(b.select(b.icmp_signed("!=", o.keep, I64(0)), kept, value), target, align=4)
+    return b.add(start, b.mul(run, I64(together)))
 
 
-def _define(tallest: int, paired: int, emit_sums: Callable[..., Any]) -> Callable[..., None]:
+def _define(widths: tuple[int, ...], emit_sums: Callable[..., Any]) -> Callable[..., None]:
     @primitive(types.void)
     def body(b: ir.IRBuilder, rows: ir.Value, operands: ir.Value) -> None:
         o = _Operands(*cgutils.unpack_tuple(b, operands))
-        for height in range(1, tallest + 1):
+        for height, width in enumerate(widths, 1):
             with b.if_then(b.icmp_signed("==", rows, I64(height))):
-                _emit_tile(b, o, height, 2 if height <= paired else 1, emit_sums)
+                left = _emit_tile(b, o, height, I64(0), width, emit_sums)
+                if width > 2:
+                    _emit_tile(b, o, height, left, 2, emit_sums)
 
     return body
 
 
-_bfloat16 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_bfloat16, 2))
-_float16 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_float16, 2))
-_float32 = _define(FLOAT_ROWS, PAIRED_ROWS, partial(_float_sums, codegen.load_float32, 4))
-_int8 = _define(INT8_ROWS, 0, _int8_sums)
+_bfloat16 = _define(FLOAT_PANELS, partial(_float_sums, codegen.load_bfloat16, 2))
+_float16 = _define(FLOAT_PANELS, partial(_float_sums, codegen.load_float16, 2))
+_float32 = _define(FLOAT_PANELS, partial(_float_sums, codegen.load_float32, 4))
+_int8 = _define(INT8_PANELS, _int8_sums)
 
 
 def _tile_function(index: int, precision: str) -> Callable[..., None]:
