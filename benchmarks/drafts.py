@@ -4,12 +4,11 @@ python -m benchmarks.drafts gsm8k_test.jsonl
 """
 
 import argparse
-import json
 import time
-from itertools import islice
 from pathlib import Path
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
+from benchmarks.gsm8k import read_problems
 from benchmarks.llama_cpp import Workload
 from benchmarks.turns import in_turns
 from moot import LLM
@@ -25,21 +24,14 @@ def time_votes(args: argparse.Namespace) -> None:
         moot_seconds(llm, Workload(8, 2, 2))
 
     seconds = [0.0, 0.0]
-    with args.questions.open(encoding="utf-8") as lines:
-        for seed, line in enumerate(islice(lines, args.count)):
-            texts = []
-            for side, llm in enumerate(engines):
-                start = time.perf_counter()
-                vote = llm.vote(
-                    json.loads(line)["question"],
-                    strategy="majority",
-                    max_samples=3,
-                    max_tokens=400,
-                    seed=seed,
-                )
-                seconds[side] += time.perf_counter() - start
-                texts.append([sample.text for sample in vote.samples])
-            assert texts[0] == texts[1]
+    for seed, problem in enumerate(read_problems(args.questions, args.count)):
+        texts = []
+        for side, llm in enumerate(engines):
+            start = time.perf_counter()
+            vote = llm.vote(problem.question, strategy="majority", max_samples=3, max_tokens=400, seed=seed)
+            seconds[side] += time.perf_counter() - start
+            texts.append([sample.text for sample in vote.samples])
+        assert texts[0] == texts[1]
     stats = engines[1].engine.stats()
     accepted = stats.accepted_draft_tokens / max(1, stats.draft_tokens)
     ratio = seconds[0] / seconds[1]

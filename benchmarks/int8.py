@@ -4,14 +4,13 @@ python -m benchmarks.int8 gsm8k_test.jsonl
 """
 
 import argparse
-import json
 import statistics
-from itertools import islice
 from pathlib import Path
 
 import torch
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
+from benchmarks.gsm8k import read_problems
 from benchmarks.llama_cpp import Workload
 from moot import LLM, SamplingParams
 
@@ -42,8 +41,7 @@ def main() -> None:
         )
         print(f"{name}: {full:.1f} to {int8:.1f} tokens/s, {int8 / full:.2f} times", flush=True)
 
-    with args.questions.open(encoding="utf-8") as lines:
-        texts = [f"{row['question']}\n{row['answer']}" for row in map(json.loads, islice(lines, 6))]
+    texts = ["\n".join(problem) for problem in read_problems(args.questions, 6)]
     exact, rounded = (logprobs(llm, texts) for llm in engines)
     print(f"mean KL over {len(exact)} tokens: {(exact.exp() * (exact - rounded)).sum(-1).mean():.4f}")
 

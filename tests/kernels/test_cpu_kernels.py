@@ -19,6 +19,7 @@ from moot.sampling.sampler import Sampler
 REFERENCE = ReferenceBackend()
 PRECISIONS = ["bfloat16", "float16", "float32", "int8"]
 seeds = st.integers(0, 2**31)
+heights = st.integers(1, 6) | st.integers(7, 70)  # One tile takes another path than several.
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def batch_of(slots, positions, page_tables=None, history=None, sources=()):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@given(st.integers(1, 70), st.integers(1, 200), st.integers(1, 75), st.booleans(), st.booleans(), seeds)
+@given(heights, st.integers(1, 200), st.integers(1, 300), st.booleans(), st.booleans(), seeds)
 def test_linear(guarded, precision, rows, inputs, outputs, biased, gated, seed):
     torch.manual_seed(seed)
     ops = cpu(precision)
@@ -64,7 +65,9 @@ def test_plans_and_threads_change_no_bit(guarded, precision):
     ops = cpu(precision, threads=3)
     for plan in candidates(precision):
         ops.tile_plans = {1: plan}
-        assert torch.equal(ops.linear(x, ops.matrix(weight)), expected)
+        matrix = ops.matrix(weight)
+        for rows in (1, 2, 3, 5, len(x)):
+            assert torch.equal(ops.linear(x[:rows], matrix), expected[:rows])
     guarded.check()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from moot.kernels.cpu.backend import CpuBackend
 from moot.kernels.cpu.host import usable_cores
 
 COMPILE = "from moot.kernels.cpu import compiler, rowwise; assert compiler.compiled(rowwise.take_row).address"
@@ -39,7 +40,16 @@ def test_two_processes_compile_at_once_into_one_cache(tmp_path):
 def test_kernels_compile_when_the_cache_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     env = os.environ | {"MOOT_CACHE_DIR": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", COMPILE], env=env).returncode == 0
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True, check=True)
+    assert "set MOOT_CACHE_DIR" in done.stderr
+    assert not list(tmp_path.glob("moot-kernels-*"))
+
+
+def test_a_later_start_says_that_it_loads_the_kernels():
+    for _ in range(2):
+        stages = set()
+        CpuBackend("float32", threads=1, progress=lambda stage, *_, seen=stages: seen.add(stage)).close()
+    assert stages == {"Loading kernels"}
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 without AVX2, FMA or F16C")

@@ -11,7 +11,7 @@ from torch import Tensor
 from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Result
 from moot.kernels.cpu import attention, linear, rowwise, sampler, selection
-from moot.kernels.cpu.compiler import compiled
+from moot.kernels.cpu.compiler import compiled, is_cached
 from moot.kernels.cpu.host import LANES, tile_panels, usable_cores
 from moot.kernels.cpu.memory import Arena, aligned
 from moot.kernels.cpu.packing import PackedMatrix, pack, padded_depth
@@ -52,11 +52,12 @@ class CpuBackend(Backend):
             rowwise.rotate_and_store,
         ]
         kernels += [linear.quantize_row] * int8
+        stage = "Loading kernels" if all(map(is_cached, kernels)) else "Compiling kernels (once)"
         for done, kernel in enumerate(kernels):
-            progress("Compiling kernels", done, len(kernels))
+            progress(stage, done, len(kernels))
             compiled(kernel)
         self._pool = Pool(threads or usable_cores())
-        progress("Compiling kernels", len(kernels), len(kernels))
+        progress(stage, len(kernels), len(kernels))
         self.tile_plans: dict[int, TilePlan] = {1: candidates(self.precision)[0]}
         """By row count: a product uses the nearest. A recorded step keeps the plans that it began with."""
         self._arena = Arena()

@@ -1,11 +1,14 @@
 """Compile a kernel for this processor once, and keep the result in the user's cache folder."""
 
+import atexit
 import functools
 import hashlib
 import inspect
 import os
+import shutil
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,9 +35,19 @@ def _cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:  # A read-only home: compile for this process alone.
-        return Path(tempfile.mkdtemp(prefix="moot-kernels-"))
+    except OSError:
+        warnings.warn(
+            f"cannot write to {root}, so the kernels are compiled at every start: "
+            "set MOOT_CACHE_DIR to a folder that can be written",
+            stacklevel=1,
+        )
+        folder = Path(tempfile.mkdtemp(prefix="moot-kernels-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def is_cached(function: Callable[..., None]) -> bool:
+    return any(_cache_folder().glob(f"*/*.{function.__qualname__}-*.nbc"))
 
 
 @functools.cache
