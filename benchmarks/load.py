@@ -13,30 +13,37 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
 from benchmarks.gsm8k import read_problems
 from benchmarks.llama_cpp import Workload
 from moot import LLM, AsyncLLM
+from moot.engine.client import EngineClient
 from moot.kernels.cpu.pool import Pool
 
 SHORT = {"solo": Workload(64, 1, 96), "vote": Workload(64, 32, 24)}
 
 
+class Launch(NamedTuple):
+    start: float
+    seconds: float
+    generated_before: int
+
+
 @contextmanager
-def kernel_seconds() -> Iterator[list[float]]:
-    """The time of each run of native code. All the rest is Python's, waits for its lock included."""
-    spent, run = [], Pool.run
+def launches(engine: EngineClient) -> Iterator[list[Launch]]:
+    """Each run of native code. All other time is Python's, waits for its lock included."""
+    seen, run = [], Pool.run
 
     def timed(*arguments: Any) -> None:
-        start = time.perf_counter()
+        generated, start = engine.stats().generated_tokens, time.perf_counter()
         run(*arguments)
-        spent.append(time.perf_counter() - start)
+        seen.append(Launch(start, time.perf_counter() - start, generated))
 
     with mock.patch.object(Pool, "run", timed):
-        yield spent
+        yield seen
 
 
 def python_share(llm: LLM, question: str) -> None:
@@ -44,10 +51,10 @@ def python_share(llm: LLM, question: str) -> None:
         llm.vote(question, strategy="majority", max_samples=32, max_tokens=64, seed=0)
 
     for name, work in {"generate": lambda: moot_seconds(llm, WORKLOADS["vote"]), "vote": vote}.items():
-        with kernel_seconds() as spent:
+        with launches(llm.engine) as seen:
             start = time.perf_counter()
             work()
-            share = 1 - sum(spent) / (time.perf_counter() - start)
+            share = 1 - sum(launch.seconds for launch in seen) / (time.perf_counter() - start)
         print(json.dumps({"32 samples": name, "Python's share": round(share, 4)}), flush=True)
 
 
@@ -67,21 +74,21 @@ def core_taken(llm: LLM, repeats: int) -> None:
 async def queued(llm: AsyncLLM, questions: list[str], tokens: int) -> None:
     """Start every vote at once, and time `tokens` tokens once the batch is full."""
 
-    async def after(more: int) -> tuple[int, float]:
-        target = llm.engine.stats().generated_tokens + more
-        while (generated := llm.engine.stats().generated_tokens) < target:
-            await asyncio.sleep(0.02)
-        return generated, time.perf_counter()
+    async def until(generated: int) -> None:
+        while llm.engine.stats().generated_tokens < generated:
+            await asyncio.sleep(0.1)
 
     votes = [asyncio.create_task(llm.vote(question, max_tokens=64, seed=0)) for question in questions]
-    first, start = await after(500)
-    with kernel_seconds() as spent:
-        last, end = await after(tokens)
+    await until(500)
+    with launches(llm.engine) as seen:
+        await until(500 + tokens)
+    *whole, after = seen
     for vote in votes:
         vote.cancel()
     await asyncio.wait(votes)
-    costs = {"ms a token": end - start, "of which Python": end - start - sum(spent)}
-    costs = {name: round(1e3 * seconds / (last - first), 3) for name, seconds in costs.items()}
+    seconds, generated = after.start - whole[0].start, after.generated_before - whole[0].generated_before
+    costs = {"ms a token": seconds, "of which Python": seconds - sum(launch.seconds for launch in whole)}
+    costs = {name: round(1e3 * cost / generated, 3) for name, cost in costs.items()}
     print(json.dumps({"queued": len(questions), **costs}), flush=True)
 
 

@@ -156,6 +156,22 @@ def test_attention_over_shared_pages(guarded, shape, shared_pages, lengths, norm
     guarded.check()
 
 
+@pytest.mark.parametrize("rise", [-300.0, 0.5, 11.0, 11.2, 300.0])
+def test_attention_follows_scores_that_rise_from_page_to_page(guarded, rise):
+    """Sums are rescaled only past a slack of 16 doublings, which is a rise of 11.09."""
+    torch.manual_seed(0)
+    shape, length = AttentionShape(1, 1, 4, 0), 4 * 64
+    qkv = torch.randn(length, 12).half().float()
+    qkv[:, :8] = 0
+    qkv[:, 0], qkv[:, 4] = 2 * rise, torch.arange(length) // 64
+    rotary = torch.tensor([1.0, 1, 0, 0]).repeat(length, 1)
+    ops, batch = cpu(), batch_of([0] * length, range(length), ints(range(4))[None])
+    pages = ops.kv_cache(1, 4, shape)[0]
+    got = ops.attend(ops.rotate_and_store(qkv, None, rotary, pages, shape, batch), pages, shape, batch)
+    expected = torch.nn.functional.scaled_dot_product_attention(*qkv[None].split(4, -1), is_causal=True)
+    torch.testing.assert_close(got, expected[0], atol=1e-4, rtol=0)
+
+
 def test_the_cache_rounds_as_f16_does_and_saturates(guarded):
     shape = AttentionShape(1, 1, 8, 0)
     values = torch.tensor([1e9, -1e9, 65504, 1 + 2**-11, 1 + 3 * 2**-11, -3e-6, 0.1, 0])

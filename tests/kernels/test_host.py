@@ -40,7 +40,9 @@ def test_two_processes_compile_at_once_into_one_cache(tmp_path):
 def test_kernels_compile_when_the_cache_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     env = os.environ | {"MOOT_CACHE_DIR": str(tmp_path / "file" / "cache"), "TMPDIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True, check=True
+    )
     assert "set MOOT_CACHE_DIR" in done.stderr
     assert not list(tmp_path.glob("moot-kernels-*"))
 

@@ -34,7 +34,7 @@ from moot.kernels.cpu.vectors import (
 
 PAGE_SIZE = 64
 _SLACK = 16.0
-"""Scores may pass a query's peak by this many doublings before its sums are rescaled: f32 has the range."""
+"""A score may pass a query's peak by this many doublings before its sums are rescaled."""
 
 
 def scratch_floats(queries: int, padded_dim: int) -> int:

@@ -12,10 +12,10 @@ from moot.core.progress import Progress, no_progress
 from moot.kernels.backend import Backend, Result
 from moot.kernels.cpu import attention, linear, rowwise, sampler, selection
 from moot.kernels.cpu.compiler import compiled, is_cached
-from moot.kernels.cpu.host import LANES, tile_panels, usable_cores
+from moot.kernels.cpu.host import LANES, usable_cores
 from moot.kernels.cpu.memory import Arena, aligned
 from moot.kernels.cpu.packing import PackedMatrix, pack, padded_depth
-from moot.kernels.cpu.plans import TilePlan, candidates
+from moot.kernels.cpu.plans import TilePlan, candidates, cut
 from moot.kernels.cpu.pool import Pool, Program
 from moot.kernels.cpu.tiles import TILES
 from moot.kernels.records import AttentionShape, Batch, Rows, SamplerTables, Scores, Stage
@@ -23,9 +23,6 @@ from moot.kernels.table import Table
 
 _RECORDED_SHAPES = 128
 _QUERIES_TOGETHER = 96
-_STREAMED_PAIRS = 4
-_STREAM_AHEAD = {1: 4096, 2: 2048, 4: 512}
-"""Bytes to prefetch ahead of weights that are used once, by how many panels are read side by side."""
 _STEP_BYTES = {"bfloat16": 32, "float16": 32, "float32": 64, "int8": 33}
 
 
@@ -43,14 +40,9 @@ class CpuBackend(Backend):
     ) -> None:
         self.dtype = dtype
         self.precision = "int8" if int8 else dtype
-        kernels = [TILES[self.precision], TILES["float16"], linear.linear, attention.attend, sampler.sample]
-        kernels += [
-            selection.score,
-            rowwise.embed,
-            rowwise.add_norm,
-            rowwise.take_row,
-            rowwise.rotate_and_store,
-        ]
+        kernels: list[Callable[..., None]] = [TILES[self.precision], TILES["float16"], linear.linear]
+        kernels += [attention.attend, sampler.sample, selection.score]
+        kernels += [rowwise.embed, rowwise.add_norm, rowwise.take_row, rowwise.rotate_and_store]
         kernels += [linear.quantize_row] * int8
         stage = "Loading kernels" if all(map(is_cached, kernels)) else "Compiling kernels (once)"
         for done, kernel in enumerate(kernels):
@@ -148,7 +140,7 @@ class CpuBackend(Backend):
 
     def _multiply(self, x: Tensor, matrix: PackedMatrix, name: str) -> Tensor:
         rows, scales = len(x), None
-        tallest, block_bytes = self.tile_plans[min(self.tile_plans, key=lambda tuned: abs(tuned - rows))]
+        plan = self.tile_plans[min(self.tile_plans, key=lambda tuned: abs(tuned - rows))]
         out = self._buffer(name, rows, matrix.outputs)
         depth = padded_depth(matrix.inputs, matrix.precision)
         if matrix.precision == "int8":
@@ -159,20 +151,12 @@ class CpuBackend(Backend):
             self._launch(linear.quantize_row, rows, x, matrix.inputs, integers, depth, scales)
             x = integers
         stride, pairs = depth * x.element_size(), len(matrix.panels) // 2
-        # Weights are read once a block, so a decode step's rows stay in one even if it spills the L2 cache.
-        most = max(48, block_bytes // stride)
-        blocks = max(1, -(-rows // most))
-        block_rows = max(1, -(-rows // (blocks * tallest))) * tallest
-        slices, ahead, threads = pairs, 0, self._pool.threads
-        if 0 < rows <= tallest:  # Memory is the limit, and delivers long runs fastest.
-            slices = min(pairs, threads * -(-pairs // (threads * _STREAMED_PAIRS)))
-            ahead = _STREAM_AHEAD[tile_panels(matrix.precision)[rows - 1]]
-        tile = compiled(TILES[matrix.precision]).address
+        block_rows, slices, ahead = cut(plan, matrix.precision, rows, stride, pairs, self._pool.threads)
         self._launch(
-            linear.linear, -(-rows // block_rows) * slices, tile, tallest,
-            x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs, slices, ahead, depth,
-            _STEP_BYTES[matrix.precision], matrix.bias, matrix.gated, out, matrix.outputs,
-            scratch_floats=tallest * 2 * _STREAMED_PAIRS * LANES,
+            linear.linear, -(-rows // block_rows) * slices, compiled(TILES[matrix.precision]).address,
+            plan.tallest, x, stride, scales, rows, block_rows, matrix.panels, matrix.panels.shape[1], pairs,
+            slices, ahead, depth, _STEP_BYTES[matrix.precision], matrix.bias, matrix.gated,
+            out, matrix.outputs, scratch_floats=plan.tallest * 2 * LANES * -(-pairs // slices),
         )  # fmt: skip
         return out
 

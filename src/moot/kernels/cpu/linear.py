@@ -48,7 +48,7 @@ def linear(
     out: Floats,
     outputs: int,
 ) -> None:
-    """An item is a slice of the pairs of panels times a block of rows, which is sized to stay in the L2 cache."""
+    """An item is a slice of the panel pairs times a block of rows, which is sized to stay in the L2 cache."""
     part, first = item % slices, item // slices * block_rows
     pair, count = pairs * part // slices, min(block_rows, rows - first)
     width = 2 * (pairs * (part + 1) // slices - pair)
@@ -59,7 +59,10 @@ def linear(
         if tiles == 1:
             ahead, step = stream_ahead, step_bytes
         else:  # Each tile fetches its share of the next item, so memory works while the arithmetic does.
-            ahead, step = width * panel_bytes + panel_bytes * index // tiles, (step_bytes + tiles - 1) // tiles
+            ahead, step = (
+                width * panel_bytes + panel_bytes * index // tiles,
+                (step_bytes + tiles - 1) // tiles,
+            )
         call_with(tile, (
             end - start, x + start * x_stride, x_stride, width, panels, panel_bytes, depth,
             sums, 4 * LANES * width, 0, ahead, step,

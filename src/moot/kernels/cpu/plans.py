@@ -4,6 +4,11 @@ from typing import NamedTuple
 
 from moot.kernels.cpu.host import tile_panels
 
+_DECODE_ROWS = 48
+_STREAMED_PAIRS = 4
+_STREAM_AHEAD = {1: 4096, 2: 2048, 4: 512}
+"""By how many panels a tile reads side by side."""
+
 
 class TilePlan(NamedTuple):
     tallest: int
@@ -17,3 +22,20 @@ def candidates(precision: str) -> list[TilePlan]:
     tallest = len(tile_panels(precision))
     heights = [height for height in (tallest, tallest - 1, tallest - 2) if height > 0]
     return [TilePlan(height, kilobytes << 10) for height in heights for kilobytes in (256, 128, 1024)]
+
+
+class Cut(NamedTuple):
+    block_rows: int
+    slices: int
+    """Of the pairs of panels. A thread takes one slice of one block at a time."""
+    stream_ahead: int
+    """How many bytes ahead to prefetch weights that only one tile uses."""
+
+
+def cut(plan: TilePlan, precision: str, rows: int, row_bytes: int, pairs: int, threads: int) -> Cut:
+    if 0 < rows <= plan.tallest:  # Memory is the limit, and it delivers long runs fastest.
+        slices = min(pairs, threads * -(-pairs // (threads * _STREAMED_PAIRS)))
+        return Cut(rows, slices, _STREAM_AHEAD[tile_panels(precision)[rows - 1]])
+    # Weights are read once a block, so a decode step's rows stay in one even if it spills the L2 cache.
+    blocks = max(1, -(-rows // max(_DECODE_ROWS, plan.block_bytes // row_bytes)))
+    return Cut(max(1, -(-rows // (blocks * plan.tallest))) * plan.tallest, pairs, _STREAM_AHEAD[1])

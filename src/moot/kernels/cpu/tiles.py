@@ -91,7 +91,7 @@ def _float_sums(
 
 
 def _add_pair_products(b: ir.IRBuilder, slots: list[ir.Value], x: ir.Value, weights: list[ir.Value]) -> None:
-    """For each half of a panel: multiply 16 int16 lanes, and add each two neighbours to one of 8 int32 sums."""
+    """For each half of a panel, multiply 16 int16 lanes and add each two neighbours to an int32 sum."""
     sums = [b.load(slot) for slot in slots]
     if HAS_AVX2:  # Spelled out, because LLVM regroups the additions and then runs out of registers.
         results = ir.LiteralStructType([sums[0].type] * 2 + [SHORTS] * 2)
