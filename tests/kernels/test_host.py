@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from moot.kernels.cpu.backend import CpuBackend
-from moot.kernels.cpu.host import usable_cores
+from moot.kernels.cpu.host import FEATURES, usable_cores
 
 COMPILE = "from moot.kernels.cpu import compiler, rowwise; assert compiler.compiled(rowwise.take_row).address"
 
@@ -54,11 +54,22 @@ def test_a_later_start_says_that_it_loads_the_kernels():
     assert stages == {"Loading kernels"}
 
 
+def run_kernel_tests(selected, **processor):
+    suite = Path(__file__).with_name("test_cpu_kernels.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selected, str(suite)]
+    done = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 without AVX2, FMA or F16C")
 def test_the_kernels_are_right_on_a_generic_processor():
-    suite = Path(__file__).with_name("test_cpu_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)]
-    done = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:]
+    run_kernel_tests("", NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.parametrize("extra", ["", "avxvnni", "avx512f avx512bw avx512vl"])
+def test_the_tiles_are_right_on_the_older_processors_that_this_one_can_play(extra):
+    features = {"avx2", "fma", "f16c", *extra.split()}
+    if not features <= FEATURES:
+        pytest.skip("this processor lacks the instructions")
+    listed = ",".join(f"+{name}" for name in sorted(features))
+    run_kernel_tests("linear and (int8 or bfloat16)", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=listed)

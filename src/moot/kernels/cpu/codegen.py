@@ -7,7 +7,7 @@ import llvmlite.binding
 from llvmlite import ir
 from numba.core import cgutils
 
-from moot.kernels.cpu.host import HAS_HALF, LANES
+from moot.kernels.cpu.host import HAS_AVX512, HAS_HALF, LANES
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS, SHORTS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I16))
@@ -75,9 +75,13 @@ def rolled_loop(b: ir.IRBuilder, start: ir.Value, stop: ir.Value) -> Iterator[ir
 
 
 def widen_bfloat16(b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
-    """A panel row's two halves. Word i holds columns i and i + 8, so each half costs one instruction."""
+    """A panel row, whole or as two halves. Word i holds columns i and i + 8, so each is one instruction."""
     words = ir.VectorType(I32, LANES // 2)
     raw = b.load(at(b, pointer, 0, words), align=2)
+    if HAS_AVX512:  # The load repeats the words for free. LLVM's own choice of shuffle costs more.
+        low, high = ([0x01008080 + 0x04040000 * (i % 4) + up for i in range(8)] for up in (0, 0x02020000))
+        twice = shuffle(b, raw, raw, [*range(LANES // 2)] * 2)
+        return [assembly(b, FLOATS, "vpshufb $2, $1, $0", "=v,v,v", twice, INTS(low + high))]
     halves = b.shl(raw, constant(words, 16)), b.and_(raw, constant(words, -65536))
     return [b.bitcast(half, ir.VectorType(F32, LANES // 2)) for half in halves]
 
@@ -102,8 +106,8 @@ def narrow_float16(b: ir.IRBuilder, floats: ir.Value) -> ir.Value:
 
 
 def load_bfloat16(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    low, high = widen_bfloat16(b, pointer)
-    return shuffle(b, low, high, range(LANES))
+    parts = widen_bfloat16(b, pointer)
+    return shuffle(b, parts[0], parts[-1], range(LANES))
 
 
 def load_float16(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:

@@ -20,6 +20,8 @@ FEATURES = _features()
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_AVX2 = "avx2" in FEATURES
+HAS_AVX512 = {"avx512bw", "avx512vl"} <= FEATURES
+HAS_VNNI = ("avx512vnni" if HAS_AVX512 else "avxvnni") in FEATURES
 HAS_HALF = IS_ARM or "f16c" in FEATURES
 
 LANES = 16
@@ -29,8 +31,8 @@ LANES = 16
 # Low tiles wait for memory, which delivers several streams faster than one.
 FLOAT_PANELS: tuple[int, ...]
 INT8_PANELS: tuple[int, ...]
-if "avx512f" in FEATURES:
-    FLOAT_PANELS, INT8_PANELS = (4,) * 3 + (2,) * 9, (4, 2, 2) + (1,) * 5
+if HAS_AVX512:
+    FLOAT_PANELS = INT8_PANELS = (4,) * 6 + (2,) * 6
 elif HAS_AVX2:
     FLOAT_PANELS = INT8_PANELS = 4, 2, 2, 1, 1, 1
 elif IS_ARM:

@@ -23,19 +23,21 @@ from numba import types
 from numba.core import cgutils
 
 from moot.kernels.cpu import codegen
-from moot.kernels.cpu.codegen import F32, FLOATS, I8, I32, I64, SHORTS, at, broadcast, shuffle
-from moot.kernels.cpu.host import FLOAT_PANELS, HAS_AVX2, INT8_PANELS, LANES
+from moot.kernels.cpu.codegen import F32, FLOATS, I8, I16, I32, I64, at, broadcast, shuffle
+from moot.kernels.cpu.host import FLOAT_PANELS, HAS_AVX2, HAS_AVX512, HAS_VNNI, INT8_PANELS, LANES
 from moot.kernels.cpu.native import Bytes, primitive
 
 GROUP = 64
 """int8 weights of one column share a scale over this much depth."""
 GROUP_BYTES = LANES * (GROUP + 2)
 """A panel's weights for one group, in pairs along the depth, and then their bf16 scales."""
-_HALF = LANES // 2
+_PARTS = 1 if HAS_AVX512 else 2
+"""The integer tile takes a panel whole, or in halves."""
+_PART = LANES // _PARTS
 _LINE = 64
 _FLOAT_STEPS, _INT8_STEPS = 4, 2
 """In one turn of a tile's loop. More are no faster."""
-_BYTES = ir.VectorType(I8, LANES)
+_BYTES, _SHORTS = ir.VectorType(I8, 2 * _PART), ir.VectorType(I16, 2 * _PART)
 
 
 @dataclass(frozen=True)
@@ -65,22 +67,36 @@ def _prefetch(b: ir.IRBuilder, o: _Operands, panel: ir.Value, step: ir.Value) ->
     codegen.prefetch(b, at(b, panel, b.add(o.ahead, b.mul(step, o.ahead_step))))
 
 
+def _held_together(panels: list[ir.Value]) -> list[range]:
+    """The panels whose weights are in registers at once. With 32 of them, all share an activation's load."""
+    columns = range(len(panels))
+    return [columns] if HAS_AVX512 else [columns[i : i + 1] for i in columns]
+
+
+def _add_products(b: ir.IRBuilder, total: ir.Value, x: ir.Value, weights: ir.Value) -> ir.Value:
+    if HAS_AVX512:  # Spelled out, because LLVM loads every row first and then runs out of registers.
+        return codegen.assembly(b, FLOATS, "vfmadd231ps $3, $2, $0", "=v,0,v,v", total, x, weights)
+    return codegen.multiply_add(b, x, weights, total)
+
+
 def _float_sums(
     load: Callable[..., ir.Value], size: int, b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value]
 ) -> list[list[ir.Value]]:
     sums, step_bytes = _zeros(b, FLOATS, rows, len(panels)), LANES * size
 
     def add(steps: list[ir.Value]) -> None:
-        for index, step in enumerate(steps):
-            for column, panel in enumerate(panels):
+        for (index, step), held in product(enumerate(steps), _held_together(panels)):
+            weights = {}
+            for column in held:
                 if index * step_bytes % _LINE == 0:
-                    _prefetch(b, o, panel, step)
-                weights = load(b, at(b, panel, b.mul(step, I64(step_bytes))))
-                for row in range(rows):
-                    x, slot = broadcast(b, _activation(b, o, row, step, F32)), sums[row][column]
-                    b.store(codegen.multiply_add(b, x, weights, b.load(slot)), slot)
-                if rows > 2:
-                    codegen.fence(b)
+                    _prefetch(b, o, panels[column], step)
+                weights[column] = load(b, at(b, panels[column], b.mul(step, I64(step_bytes))))
+            for row in range(rows):
+                x = broadcast(b, _activation(b, o, row, step, F32))
+                for column, slot in ((column, sums[row][column]) for column in held):
+                    b.store(_add_products(b, b.load(slot), x, weights[column]), slot)
+            if rows > 2:
+                codegen.fence(b)
 
     whole = b.udiv(o.depth, I64(_FLOAT_STEPS))
     with codegen.rolled_loop(b, I64(0), whole) as turn:
@@ -90,44 +106,60 @@ def _float_sums(
     return sums
 
 
-def _add_pair_products(b: ir.IRBuilder, slots: list[ir.Value], x: ir.Value, weights: list[ir.Value]) -> None:
-    """For each half of a panel, multiply 16 int16 lanes and add each two neighbours to an int32 sum."""
-    sums = [b.load(slot) for slot in slots]
-    if HAS_AVX2:  # Spelled out, because LLVM regroups the additions and then runs out of registers.
-        results = ir.LiteralStructType([sums[0].type] * 2 + [SHORTS] * 2)
+def _add_pair_products(
+    b: ir.IRBuilder, sums: list[ir.Value], x: ir.Value, weights: list[ir.Value]
+) -> list[ir.Value]:
+    """For each part of a panel, multiply int16 lanes and add each two neighbours to an int32 sum.
+
+    x86's instructions are spelled out, because LLVM regroups the additions and then runs out of registers.
+    """
+    parts, kind = list(zip(sums, weights, strict=True)), sums[0].type
+    if HAS_VNNI:
+        code = "vpdpwssd $3, $2, $0" if HAS_AVX512 else "{vex} vpdpwssd $3, $2, $0"
+        return [codegen.assembly(b, kind, code, "=v,0,v,v", total, x, weight) for total, weight in parts]
+    if HAS_AVX512:
+        code, results = "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", ir.LiteralStructType([kind, _SHORTS])
+        return [b.extract_value(codegen.assembly(b, results, code, "=v,=&v,0,v,v", *sums, x, *weights), 0)]
+    if HAS_AVX2:
+        results = ir.LiteralStructType([kind] * 2 + [_SHORTS] * 2)
         code = "vpmaddwd $7, $2, $3; vpmaddwd $8, $2, $2; vpaddd $2, $1, $1; vpaddd $3, $0, $0"
         done = codegen.assembly(b, results, code, "=x,=x,=&x,=&x,0,1,2,x,x", *sums, x, *weights)
-        sums = [b.extract_value(done, half) for half in (0, 1)]
-    else:
-        for half, weight in enumerate(weights):
-            products = b.mul(b.sext(x, codegen.INTS), b.sext(weight, codegen.INTS))
-            even, odd = (shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1))
-            sums[half] = b.add(sums[half], b.add(even, odd))
-    for value, slot in zip(sums, slots, strict=True):
-        b.store(value, slot)
+        return [b.extract_value(done, half) for half in (0, 1)]
+    added = []
+    for total, weight in parts:
+        products = b.mul(b.sext(x, codegen.INTS), b.sext(weight, codegen.INTS))
+        even, odd = (shuffle(b, products, products, range(first, LANES, 2)) for first in (0, 1))
+        added.append(b.add(total, b.add(even, odd)))
+    return added
 
 
 def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value]) -> list[list[ir.Value]]:
-    floats = ir.VectorType(F32, _HALF)
-    sums = _zeros(b, floats, rows, 2 * len(panels))
+    floats = ir.VectorType(F32, _PART)
+    sums = _zeros(b, floats, rows, _PARTS * len(panels))
     with cgutils.for_range(b, b.udiv(o.depth, I64(GROUP))) as group:
         start = b.mul(group.index, I64(GROUP_BYTES))
-        exact = _zeros(b, ir.VectorType(I32, _HALF), rows, 2 * len(panels))
+        exact = _zeros(b, ir.VectorType(I32, _PART), rows, _PARTS * len(panels))
         with codegen.rolled_loop(b, I64(0), I64(GROUP // 2 // _INT8_STEPS)) as turn:
-            for index, (column, panel) in product(range(_INT8_STEPS), enumerate(panels)):
+            for index, held in product(range(_INT8_STEPS), _held_together(panels)):
                 pair = b.add(b.mul(turn, I64(_INT8_STEPS)), I64(index))
-                step = b.add(b.mul(group.index, I64(GROUP // 2)), pair)
-                if index * 2 * LANES % _LINE == 0:
-                    _prefetch(b, o, panel, step)
-                source = at(b, panel, b.add(start, b.mul(pair, I64(2 * LANES))))
-                weights = [b.sext(b.load(at(b, source, i, _BYTES), align=1), SHORTS) for i in (0, LANES)]
+                step, weights = b.add(b.mul(group.index, I64(GROUP // 2)), pair), {}
+                for column in held:
+                    if index * 2 * LANES % _LINE == 0:
+                        _prefetch(b, o, panels[column], step)
+                    source = at(b, panels[column], b.add(start, b.mul(pair, I64(2 * LANES))))
+                    parts = (at(b, source, i * _BYTES.count, _BYTES) for i in range(_PARTS))
+                    weights[column] = [b.sext(b.load(part, align=1), _SHORTS) for part in parts]
                 for row in range(rows):
-                    x = b.bitcast(broadcast(b, _activation(b, o, row, step, I32), _HALF), SHORTS)
-                    _add_pair_products(b, exact[row][2 * column : 2 * column + 2], x, weights)
+                    x = b.bitcast(broadcast(b, _activation(b, o, row, step, I32), _PART), _SHORTS)
+                    for column in held:
+                        slots = exact[row][_PARTS * column : _PARTS * (column + 1)]
+                        added = _add_pair_products(b, [b.load(slot) for slot in slots], x, weights[column])
+                        for value, slot in zip(added, slots, strict=True):
+                            b.store(value, slot)
                 if rows > 2:
                     codegen.fence(b)
         end = b.add(start, I64(GROUP * LANES))
-        scales = [half for panel in panels for half in codegen.widen_bfloat16(b, at(b, panel, end))]
+        scales = [part for panel in panels for part in codegen.widen_bfloat16(b, at(b, panel, end))]
         for row in range(rows):
             for scale, part, slot in zip(scales, exact[row], sums[row], strict=True):
                 b.store(codegen.multiply_add(b, b.sitofp(b.load(part), floats), scale, b.load(slot)), slot)
