@@ -19,7 +19,7 @@ from moot.sampling.sampler import Sampler
 REFERENCE = ReferenceBackend()
 PRECISIONS = ["bfloat16", "float16", "float32", "int8"]
 seeds = st.integers(0, 2**31)
-heights = st.integers(1, 12) | st.integers(13, 70)  # One tile takes another path than several.
+heights = st.integers(1, 8) | st.integers(9, 70)  # One tile takes another path than several.
 
 
 @functools.cache

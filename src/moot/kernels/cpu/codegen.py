@@ -47,9 +47,11 @@ def prefetch(b: ir.IRBuilder, pointer: ir.Value) -> None:
 
 
 def assembly(b: ir.IRBuilder, result: ir.Type, code: str, constraints: str, *args: ir.Value) -> ir.Value:
+    """A pointer is an operand in memory, whose constraint is `*m`."""
     llvmlite.binding.initialize_native_asmparser()
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return b.asm(kind, code, constraints, args, side_effect=True)
+    pointers = {i: ["elementtype"] for i, arg in enumerate(args) if isinstance(arg.type, ir.PointerType)}
+    return b.call(ir.InlineAsm(kind, code, constraints, side_effect=True), args, arg_attrs=pointers)
 
 
 def fence(b: ir.IRBuilder) -> None:

@@ -31,8 +31,8 @@ LANES = 16
 # Low tiles wait for memory, which delivers several streams faster than one.
 FLOAT_PANELS: tuple[int, ...]
 INT8_PANELS: tuple[int, ...]
-if HAS_AVX512:
-    FLOAT_PANELS = INT8_PANELS = (4,) * 6 + (2,) * 6
+if HAS_AVX512:  # There are registers for 12 rows, but rows 4 KB apart share a set of the 8-way L1 cache.
+    FLOAT_PANELS = INT8_PANELS = (4,) * 6 + (2,) * 2
 elif HAS_AVX2:
     FLOAT_PANELS = INT8_PANELS = 4, 2, 2, 1, 1, 1
 elif IS_ARM:

@@ -37,6 +37,7 @@ _PART = LANES // _PARTS
 _LINE = 64
 _FLOAT_STEPS, _INT8_STEPS = 4, 2
 """In one turn of a tile's loop. More are no faster."""
+_FUSED = "=v,0,v,*m"
 _BYTES, _SHORTS = ir.VectorType(I8, 2 * _PART), ir.VectorType(I16, 2 * _PART)
 
 
@@ -59,8 +60,8 @@ def _zeros(b: ir.IRBuilder, kind: ir.Type, rows: int, columns: int) -> list[list
     return [[cgutils.alloca_once_value(b, kind(None)) for _ in range(columns)] for _ in range(rows)]
 
 
-def _activation(b: ir.IRBuilder, o: _Operands, row: int, step: ir.Value, kind: ir.Type) -> ir.Value:
-    return b.load(at(b, at(b, o.x, b.mul(o.x_stride, I64(row))), b.mul(step, I64(4)), kind), align=4)
+def _activation_at(b: ir.IRBuilder, o: _Operands, row: int, step: ir.Value, kind: ir.Type) -> ir.Value:
+    return at(b, at(b, o.x, b.mul(o.x_stride, I64(row))), b.mul(step, I64(4)), kind)
 
 
 def _prefetch(b: ir.IRBuilder, o: _Operands, panel: ir.Value, step: ir.Value) -> None:
@@ -68,15 +69,15 @@ def _prefetch(b: ir.IRBuilder, o: _Operands, panel: ir.Value, step: ir.Value) ->
 
 
 def _held_together(panels: list[ir.Value]) -> list[range]:
-    """The panels whose weights are in registers at once. With 32 of them, all share an activation's load."""
+    """The panels whose weights are in registers at once. With 32 of them, there is room for all."""
     columns = range(len(panels))
     return [columns] if HAS_AVX512 else [columns[i : i + 1] for i in columns]
 
 
-def _add_products(b: ir.IRBuilder, total: ir.Value, x: ir.Value, weights: ir.Value) -> ir.Value:
-    if HAS_AVX512:  # Spelled out, because LLVM loads every row first and then runs out of registers.
-        return codegen.assembly(b, FLOATS, "vfmadd231ps $3, $2, $0", "=v,0,v,v", total, x, weights)
-    return codegen.multiply_add(b, x, weights, total)
+def _add_products(b: ir.IRBuilder, total: ir.Value, x_at: ir.Value, weights: ir.Value) -> ir.Value:
+    if HAS_AVX512:  # On Zen a broadcast of its own takes time from the arithmetic, and this one does not.
+        return codegen.assembly(b, FLOATS, "vfmadd231ps $3{1to16}, $2, $0", _FUSED, total, weights, x_at)
+    return codegen.multiply_add(b, broadcast(b, b.load(x_at, align=4)), weights, total)
 
 
 def _float_sums(
@@ -92,9 +93,9 @@ def _float_sums(
                     _prefetch(b, o, panels[column], step)
                 weights[column] = load(b, at(b, panels[column], b.mul(step, I64(step_bytes))))
             for row in range(rows):
-                x = broadcast(b, _activation(b, o, row, step, F32))
+                x_at = _activation_at(b, o, row, step, F32)
                 for column, slot in ((column, sums[row][column]) for column in held):
-                    b.store(_add_products(b, b.load(slot), x, weights[column]), slot)
+                    b.store(_add_products(b, b.load(slot), x_at, weights[column]), slot)
             if rows > 2:
                 codegen.fence(b)
 
@@ -107,16 +108,20 @@ def _float_sums(
 
 
 def _add_pair_products(
-    b: ir.IRBuilder, sums: list[ir.Value], x: ir.Value, weights: list[ir.Value]
+    b: ir.IRBuilder, sums: list[ir.Value], x_at: ir.Value, weights: list[ir.Value]
 ) -> list[ir.Value]:
     """For each part of a panel, multiply int16 lanes and add each two neighbours to an int32 sum.
 
     x86's instructions are spelled out, because LLVM regroups the additions and then runs out of registers.
     """
     parts, kind = list(zip(sums, weights, strict=True)), sums[0].type
+    if HAS_VNNI and HAS_AVX512:
+        return [codegen.assembly(b, kind, "vpdpwssd $3{1to16}, $2, $0", _FUSED, *sums, *weights, x_at)]
+    x = b.bitcast(broadcast(b, b.load(x_at, align=4), _PART), _SHORTS)
     if HAS_VNNI:
-        code = "vpdpwssd $3, $2, $0" if HAS_AVX512 else "{vex} vpdpwssd $3, $2, $0"
-        return [codegen.assembly(b, kind, code, "=v,0,v,v", total, x, weight) for total, weight in parts]
+        return [
+            codegen.assembly(b, kind, "{vex} vpdpwssd $3, $2, $0", "=x,0,x,x", *part, x) for part in parts
+        ]
     if HAS_AVX512:
         code, results = "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", ir.LiteralStructType([kind, _SHORTS])
         return [b.extract_value(codegen.assembly(b, results, code, "=v,=&v,0,v,v", *sums, x, *weights), 0)]
@@ -150,10 +155,10 @@ def _int8_sums(b: ir.IRBuilder, o: _Operands, rows: int, panels: list[ir.Value])
                     parts = (at(b, source, i * _BYTES.count, _BYTES) for i in range(_PARTS))
                     weights[column] = [b.sext(b.load(part, align=1), _SHORTS) for part in parts]
                 for row in range(rows):
-                    x = b.bitcast(broadcast(b, _activation(b, o, row, step, I32), _PART), _SHORTS)
+                    x_at = _activation_at(b, o, row, step, I32)
                     for column in held:
                         slots = exact[row][_PARTS * column : _PARTS * (column + 1)]
-                        added = _add_pair_products(b, [b.load(slot) for slot in slots], x, weights[column])
+                        added = _add_pair_products(b, [b.load(slot) for slot in slots], x_at, weights[column])
                         for value, slot in zip(added, slots, strict=True):
                             b.store(value, slot)
                 if rows > 2:
