@@ -5,7 +5,7 @@ from typing import NamedTuple
 from moot.kernels.cpu.host import tile_panels
 
 _DECODE_ROWS = 48
-_STREAMED_PAIRS = 4
+_STREAMED_PAIRS = 16
 _STREAM_AHEAD = {1: 4096, 2: 2048, 4: 384}
 """By how many panels a tile reads side by side."""
 
