@@ -1,4 +1,4 @@
-"""Draw the first table of docs/benchmarks.md, which is the only place that holds its figures.
+"""Draw the workload table of docs/benchmarks.md, which is the only place that holds its figures.
 
 python -m benchmarks.plot
 """

@@ -29,7 +29,9 @@ def members(thing):
 
 
 def surface():
-    found = {"routes": [route.path for route in create_app(RecitingEngine(str)).routes]}
+    routes = create_app(RecitingEngine(str)).routes
+    found = {"routes": [route.path for route in routes]}
+    found |= {f"route {route.path}": route.methods for route in routes}
     for name, command in typer.main.get_command(app).commands.items():
         found[f"moot {name}"] = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
     for module in map(importlib.import_module, MODULES):

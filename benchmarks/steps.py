@@ -1,0 +1,71 @@
+"""Where a decode step goes on the CPU: milliseconds of the whole, and of each kind of kernel replayed alone.
+
+python -m benchmarks.steps [--quantization int8]
+"""
+
+import argparse
+import json
+import statistics
+import time
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
+from benchmarks.llama_cpp import Workload
+from moot import LLM
+from moot.kernels.cpu import attention, linear, sampler
+from moot.kernels.cpu.compiler import compiled
+from moot.kernels.cpu.pool import Pool, Program
+
+STEPS = 10
+KINDS = {"matrix products": linear.linear, "attention": attention.attend, "sampler": sampler.sample}
+
+
+def replayed(pool: Pool, program: Program, chosen: np.ndarray) -> float:
+    part: Any = SimpleNamespace(words=program.words[chosen], scratch_bytes=program.scratch_bytes)
+    seconds = []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        pool.run(part)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def profile(llm: LLM, workload: Workload) -> dict[str, float]:
+    spans, run = [], Pool.run
+
+    def timed(pool: Pool, program: Program) -> None:
+        start = time.perf_counter()
+        run(pool, program)
+        spans.append(SimpleNamespace(start=start, end=time.perf_counter(), pool=pool, program=program))
+
+    with mock.patch.object(Pool, "run", timed):
+        moot_seconds(llm, workload._replace(new_tokens=STEPS + 2))
+    steps, pool, program = list(pairwise(spans[-STEPS:])), spans[-1].pool, spans[-1].program
+    kinds = {name: program.words[:, 0] == compiled(kernel).address for name, kernel in KINDS.items()}
+    kinds["other kernels"] = ~np.any(list(kinds.values()), axis=0)
+    return {
+        "whole": statistics.median(later.start - step.start for step, later in steps),
+        **{name: replayed(pool, program, chosen) for name, chosen in kinds.items()},
+        "Python": statistics.median(later.start - step.end for step, later in steps),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["solo", "vote", "long"])
+    args = parser.parse_args()
+    with LLM(args.model, device="cpu", quantization=args.quantization) as llm:
+        for name in args.workloads:
+            parts = {part: round(1e3 * seconds, 2) for part, seconds in profile(llm, WORKLOADS[name]).items()}
+            print(json.dumps({"workload": name, **parts}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
