@@ -33,6 +33,7 @@ def main() -> None:
             bars, [f"{a / b:.1f}\N{MULTIPLICATION SIGN}" for a, b in zip(ours, theirs, strict=True)]
         )
         axes.set(title=title, xticks=places, xticklabels=names)
+        axes.margins(y=0.1)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("generated tokens a second")
     figure.axes[0].legend(frameon=False, loc="upper left")
