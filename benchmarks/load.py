@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
@@ -21,7 +21,7 @@ from benchmarks.gsm8k import read_problems
 from benchmarks.llama_cpp import Workload
 from moot import LLM, AsyncLLM
 from moot.engine.client import EngineClient
-from moot.kernels.cpu.pool import Pool
+from moot.kernels.cpu.pool import Pool, Program
 
 SHORT = {"solo": Workload(64, 1, 96), "vote": Workload(64, 32, 24)}
 
@@ -30,6 +30,8 @@ class Launch(NamedTuple):
     start: float
     seconds: float
     generated_before: int
+    pool: Pool
+    program: Program
 
 
 @contextmanager
@@ -37,10 +39,10 @@ def launches(engine: EngineClient) -> Iterator[list[Launch]]:
     """Each run of native code. All other time is Python's, waits for its lock included."""
     seen, run = [], Pool.run
 
-    def timed(*arguments: Any) -> None:
+    def timed(pool: Pool, program: Program) -> None:
         generated, start = engine.stats().generated_tokens, time.perf_counter()
-        run(*arguments)
-        seen.append(Launch(start, time.perf_counter() - start, generated))
+        run(pool, program)
+        seen.append(Launch(start, time.perf_counter() - start, generated, pool, program))
 
     with mock.patch.object(Pool, "run", timed):
         yield seen

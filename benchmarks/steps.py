@@ -10,12 +10,12 @@ import time
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from benchmarks.cpu import MODEL, WORKLOADS, moot_seconds
 from benchmarks.llama_cpp import Workload
+from benchmarks.load import launches
 from moot import LLM
 from moot.kernels.cpu import attention, linear, sampler
 from moot.kernels.cpu.compiler import compiled
@@ -36,22 +36,15 @@ def replayed(pool: Pool, program: Program, chosen: np.ndarray) -> float:
 
 
 def profile(llm: LLM, workload: Workload) -> dict[str, float]:
-    spans, run = [], Pool.run
-
-    def timed(pool: Pool, program: Program) -> None:
-        start = time.perf_counter()
-        run(pool, program)
-        spans.append(SimpleNamespace(start=start, end=time.perf_counter(), pool=pool, program=program))
-
-    with mock.patch.object(Pool, "run", timed):
+    with launches(llm.engine) as seen:
         moot_seconds(llm, workload._replace(new_tokens=STEPS + 2))
-    steps, pool, program = list(pairwise(spans[-STEPS:])), spans[-1].pool, spans[-1].program
+    steps, pool, program = list(pairwise(seen[-STEPS:])), seen[-1].pool, seen[-1].program
     kinds = {name: program.words[:, 0] == compiled(kernel).address for name, kernel in KINDS.items()}
     kinds["other kernels"] = ~np.any(list(kinds.values()), axis=0)
     return {
         "whole": statistics.median(later.start - step.start for step, later in steps),
         **{name: replayed(pool, program, chosen) for name, chosen in kinds.items()},
-        "Python": statistics.median(later.start - step.end for step, later in steps),
+        "Python": statistics.median(later.start - step.start - step.seconds for step, later in steps),
     }
 
 

@@ -94,7 +94,8 @@ def _float_sums(
                 weights[column] = load(b, at(b, panels[column], b.mul(step, I64(step_bytes))))
             for row in range(rows):
                 x_at = _activation_at(b, o, row, step, F32)
-                for column, slot in ((column, sums[row][column]) for column in held):
+                for column in held:
+                    slot = sums[row][column]
                     b.store(_add_products(b, b.load(slot), x_at, weights[column]), slot)
             if rows > 2:
                 codegen.fence(b)
